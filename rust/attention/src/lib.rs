@@ -1,0 +1,1 @@
+//! Block-sparse attention, forward and backward.

@@ -1,0 +1,1 @@
+//! Pattern sets, rules, JSON and masks.

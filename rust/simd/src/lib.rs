@@ -1,0 +1,1 @@
+//! Vector types, the matrix microkernel and the executor trait.
