@@ -1,5 +1,35 @@
 """Block-sparse attention, sparse layers and a fast scan for PyTorch."""
 
+from . import deepspeed, hf, nn
+from ._attention import attention
 from ._backend import FallbackWarning, UnsupportedError
+from ._buffers import BufferDict, BufferList
+from ._loop import Loop, PrevTensorRef
+from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError
+from ._scan import ScanError, explain, scan
+from ._selection import Mask, combine, m, param_groups, partition
 
-__all__ = ["FallbackWarning", "UnsupportedError"]
+__all__ = [
+    "BlockPattern1d",
+    "BlockPattern2d",
+    "BlockSparseConfig",
+    "BufferDict",
+    "BufferList",
+    "FallbackWarning",
+    "Loop",
+    "Mask",
+    "PatternError",
+    "PrevTensorRef",
+    "ScanError",
+    "UnsupportedError",
+    "attention",
+    "combine",
+    "deepspeed",
+    "explain",
+    "hf",
+    "m",
+    "nn",
+    "param_groups",
+    "partition",
+    "scan",
+]

@@ -1,0 +1,1 @@
+BufferDict = BufferList = None

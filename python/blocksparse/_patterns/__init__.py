@@ -1,0 +1,1 @@
+BlockPattern1d = BlockPattern2d = BlockSparseConfig = PatternError = None

@@ -1,0 +1,1 @@
+ScanError = explain = scan = None

@@ -1,0 +1,1 @@
+Mask = combine = m = param_groups = partition = None
