@@ -1,0 +1,11 @@
+"""What can go wrong in a scan."""
+
+
+class ScanError(RuntimeError):
+    """The arguments of `scan`, or what its step returned, break the contract."""
+
+    __module__ = "blocksparse"
+
+
+class Declined(Exception):
+    """The native engine cannot run this step; the message says why. It never reaches the user."""

@@ -1,0 +1,130 @@
+"""Every use that scan makes of torch's private API, so that a new torch release has one file to break."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload as Operator
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.modules import module as module_internals
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+
+__all__ = ["DispatchMode", "Operator", "pytree"]
+
+_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not import dynamo, which takes over a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_building_graph() -> bool:
+    """Whether `make_fx` or `torch.export` is watching."""
+    if torch.compiler.is_exporting():
+        return True
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
+def has_values(tensor: Tensor) -> bool:
+    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return not (faking or tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def in_functorch_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def in_dual_level() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is nothing more than strided memory."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each change in place. Inference tensors do not count theirs."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(torch._C._storage_id(tensor))
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def decomposition(operator: Operator) -> Callable[..., Any] | None:
+    """torch's own definition of an operator in terms of others."""
+    return operator.decompose if is_composite(operator) else decomposition_table.get(operator)
+
+
+def is_composite(operator: Operator) -> bool:
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any(getattr(module, f"_{kind}") for kind in _HOOK_KINDS)
+
+
+def global_module_hooks() -> list[Any]:
+    return [hook for kind in _HOOK_KINDS for hook in getattr(module_internals, f"_global_{kind}").values()]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order that a thread makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def node_inputs(node: Any) -> list[Any]:
+    """The `shape` and `dtype` of each gradient that an autograd node takes."""
+    return list(node._input_metadata)
+
+
+def custom_function(node: Any) -> type | None:
+    """The `autograd.Function` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but dynamo is not imported until the result is called."""
+    return torch._disable_dynamo(function)
+
+
+def scan_operator(step: Callable[..., Any], init: list[Tensor], xs: list[Tensor]) -> Any:
+    from torch._higher_order_ops.scan import scan
+
+    return scan(step, init, xs)
