@@ -1,0 +1,62 @@
+"""Between torch and the Rust core: the thread pool, views of tensors, and memory for results."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ._native import runtime
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """A NumPy view of a CPU tensor, with its strides. 16-bit floats appear as int16."""
+    # Tensor.numpy() would leave the storage unresizable for good. DLPack drops the lazy negation bit.
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        tensor = tensor.view(torch.int16)
+    return np.from_dlpack(tensor)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An ordinary CPU tensor, on huge pages if it is large: page faults cost more than filling it does."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        runtime.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+@contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """For tests: run every kernel of the process on one of `runtime.instruction_sets()`."""
+    before = runtime.select_instruction_set(name)
+    try:
+        yield
+    finally:
+        runtime.select_instruction_set(before)
+
+
+def _use_torch_pool() -> bool:
+    """Hand torch's thread pool to Rust, which starts threads of its own if this torch does not export it."""
+    # Windows looks for a symbol in the named library alone; elsewhere its dependencies are searched too.
+    path = Path(torch.__file__).parent / "lib/torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    try:
+        library = ctypes.CDLL(str(path))
+        functions = library.torch_parallel_for, library.torch_get_num_threads
+    except (OSError, AttributeError):
+        return False
+    runtime.use_torch_pool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+    return True
+
+
+ON_TORCH_POOL = _use_torch_pool()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=runtime.note_fork)

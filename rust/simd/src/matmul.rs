@@ -1,0 +1,298 @@
+//! Single-threaded matrix products, for operands that fit a core's caches. Larger ones belong to torch.
+//!
+//! The left operand is read where it lies, a few rows at a time, and stays in L1 while the panels of the right
+//! operand stream past it.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use crate::real::MAX_LANES;
+use crate::{
+    AlignedVec, Matrix, MatrixMut, Packed, Panels, Real, accumulate_tile, dispatch, lanes, load, pack, splat,
+    store,
+};
+
+const TILE_ROWS: usize = 6;
+
+/// Products are cut to this depth, so that a tile's rows of the left operand take a fraction of L1.
+const BLOCK_DEPTH: usize = 256;
+
+/// And to a width at which a block of the right operand takes this much of L2.
+const BLOCK_BYTES: usize = 128 << 10;
+
+/// What a product does with the earlier contents of its output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    Overwrite,
+    Accumulate,
+}
+
+/// Where [`matmul`] packs its right operand. It grows to 128 KiB at most, and then never allocates again.
+pub type Scratch<T> = AlignedVec<T>;
+
+/// `c = a · b` or `c += a · b`. Panics unless the shapes agree.
+#[inline]
+pub fn matmul<T: Real>(
+    a: Matrix<'_, T>,
+    b: Matrix<'_, T>,
+    c: MatrixMut<'_, T>,
+    write: Write,
+    scratch: &mut Scratch<T>,
+) {
+    T::multiply(Product { a, b: Right::Strided(b, scratch), c, write });
+}
+
+/// [`matmul`] for a right operand that was packed beforehand.
+#[inline]
+pub fn matmul_packed<T: Real>(a: Matrix<'_, T>, b: &Packed<T>, c: MatrixMut<'_, T>, write: Write) {
+    T::multiply(Product { a, b: Right::Packed(b), c, write });
+}
+
+pub struct Product<'a, T> {
+    a: Matrix<'a, T>,
+    b: Right<'a, T>,
+    c: MatrixMut<'a, T>,
+    write: Write,
+}
+
+enum Right<'a, T> {
+    Packed(&'a Packed<T>),
+    Strided(Matrix<'a, T>, &'a mut Scratch<T>),
+}
+
+#[inline(always)]
+pub(crate) fn multiply<T: Real>(Product { a, b, mut c, write }: Product<'_, T>) {
+    let b_shape = match &b {
+        Right::Packed(b) => b.shape(),
+        Right::Strided(b, _) => b.shape(),
+    };
+    assert!(a.rows == c.rows && b_shape == [a.cols, c.cols], "the shapes of a product disagree");
+    if a.cols == 0 && write == Write::Overwrite {
+        c.fill(T::ZERO);
+    }
+    if a.cols == 0 || c.rows == 0 || c.cols == 0 {
+        return;
+    }
+    match b {
+        Right::Packed(b) => dispatch!(b.set, simd => multiply_packed(a, b.panels(simd), c, write)),
+        Right::Strided(b, scratch) => dispatch!(simd => multiply_strided(simd, a, b, c, write, scratch)),
+    }
+}
+
+#[inline(always)]
+fn chunks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let chunk = move |start: usize| (start < len).then(|| start..len.min(start + size));
+    std::iter::successors(chunk(0), move |last| chunk(last.end))
+}
+
+/// The columns in a block of the right operand: a whole number of the widest tiles.
+#[inline(always)]
+fn block_cols<T>(depth: usize) -> usize {
+    (BLOCK_BYTES / size_of::<T>()) >> depth.clamp(32, BLOCK_DEPTH).next_power_of_two().ilog2()
+}
+
+#[inline(always)]
+fn multiply_packed<T: Real, S: Simd>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+    mut c: MatrixMut<'_, T>,
+    write: Write,
+) {
+    let lanes = lanes::<T, S>();
+    for cols in chunks(c.cols, block_cols::<T>(a.cols)) {
+        let b = b.slice_vectors(cols.start / lanes..cols.end.div_ceil(lanes));
+        for depth in chunks(a.cols, BLOCK_DEPTH) {
+            let write = if depth.start == 0 { write } else { Write::Accumulate };
+            multiply_panels(
+                a.slice_cols(depth.clone()),
+                b.slice_rows(depth),
+                c.slice(0..a.rows, cols.clone()),
+                write,
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_strided<'a, T: Real, S: Simd>(
+    simd: S,
+    mut a: Matrix<'a, T>,
+    mut b: Matrix<'a, T>,
+    mut c: MatrixMut<'_, T>,
+    write: Write,
+    scratch: &mut Scratch<T>,
+) {
+    let lanes = lanes::<T, S>();
+    if a.col_stride == 1 && b.row_stride == 1 && a.cols >= lanes && c.rows.min(c.cols) <= 3 {
+        return multiply_by_dots(simd, a, b.transposed(), c, write);
+    }
+    if c.cols == 1 && c.row_stride == 1 && a.row_stride == 1 {
+        // As a row, a column of results fills the lanes.
+        (a, b, c) = (b.transposed(), a.transposed(), MatrixMut::row_major(c.data, [1, c.rows]));
+    }
+    // Packing pays when the block is read many times and its rows are too far apart to share L1's sets.
+    let is_compact = a.cols.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
+    let in_place = b.col_stride == 1 && (is_compact || a.rows <= 2 * TILE_ROWS);
+    let in_place_cols = if in_place { c.cols - c.cols % lanes } else { 0 };
+    let mut start = 0;
+    while start < c.cols {
+        let limit = if start < in_place_cols { in_place_cols } else { c.cols };
+        let cols = start..limit.min(start + block_cols::<T>(a.cols));
+        for depth in chunks(a.cols, BLOCK_DEPTH) {
+            let block = b.slice_rows(depth.clone()).slice_cols(cols.clone());
+            let panels = if start < in_place_cols {
+                Panels::in_place(simd, block)
+            } else {
+                pack(simd, block, scratch)
+            };
+            let write = if depth.start == 0 { write } else { Write::Accumulate };
+            multiply_panels(a.slice_cols(depth), panels, c.slice(0..a.rows, cols.clone()), write);
+        }
+        start = cols.end;
+    }
+}
+
+/// `a · bᵀ` for dense rows, with the depth in the lanes: for a few rows, packing would cost more than the product.
+#[inline(always)]
+fn multiply_by_dots<T: Real, S: Simd>(
+    simd: S,
+    a: Matrix<'_, T>,
+    b: Matrix<'_, T>,
+    c: MatrixMut<'_, T>,
+    write: Write,
+) {
+    const GROUP: usize = 4;
+    let (few, many, strides) =
+        if a.rows <= b.rows { (a, b, [c.row_stride, 1]) } else { (b, a, [1, c.row_stride]) };
+    let (depth, lanes) = (a.cols, lanes::<T, S>());
+    let whole = depth - depth % lanes;
+    for group in chunks(many.rows, GROUP) {
+        let rows: [&[T]; GROUP] =
+            std::array::from_fn(|index| many.row((group.start + index).min(group.end - 1)));
+        for i in 0..few.rows {
+            let row = few.row(i);
+            let mut sums = [splat(simd, T::ZERO); GROUP];
+            for k in (0..whole).step_by(lanes) {
+                let x = load(simd, &row[k..]);
+                for (sum, other) in sums.iter_mut().zip(rows) {
+                    *sum = x.mul_add(load(simd, &other[k..]), *sum);
+                }
+            }
+            for (j, (sum, other)) in group.clone().zip(sums.into_iter().zip(rows)) {
+                let total = (whole..depth).fold(sum.reduce_sum(), |total, k| total + row[k] * other[k]);
+                let result = &mut c.data[i * strides[0] + j * strides[1]];
+                *result = if write == Write::Accumulate { *result + total } else { total };
+            }
+        }
+    }
+}
+
+/// One block of a product, for kernels that have chosen their instruction set and lay out their own operands.
+/// The last vector of `b` may reach past the columns of `c`.
+#[inline(never)]
+pub fn multiply_panels<T: Real, S: Simd>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+    mut c: MatrixMut<'_, T>,
+    write: Write,
+) {
+    assert!(a.rows == c.rows && b.vectors == c.cols.div_ceil(lanes::<T, S>()));
+    let mut row = 0;
+    while row < a.rows {
+        // Seven to nine rows make two tiles of about equal height, since a short tile is slow.
+        let height = match a.rows - row {
+            left @ ..=TILE_ROWS => left,
+            7 | 8 => 4,
+            9 => 5,
+            _ => TILE_ROWS,
+        };
+        let (a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
+        match height {
+            1 => multiply_rows::<T, S, 1>(&a, &b, c, write),
+            2 => multiply_rows::<T, S, 2>(&a, &b, c, write),
+            3 => multiply_rows::<T, S, 3>(&a, &b, c, write),
+            4 => multiply_rows::<T, S, 4>(&a, &b, c, write),
+            5 => multiply_rows::<T, S, 5>(&a, &b, c, write),
+            _ => multiply_rows::<T, S, TILE_ROWS>(&a, &b, c, write),
+        }
+        row += height;
+    }
+}
+
+/// `M` rows of the product, in the widest tiles that the registers hold.
+#[inline(never)]
+fn multiply_rows<T: Real, S: Simd, const M: usize>(
+    a: &Matrix<'_, T>,
+    b: &Panels<'_, T, S>,
+    c: &mut MatrixMut<'_, T>,
+    write: Write,
+) {
+    b.simd.vectorize(
+        #[inline(always)]
+        || {
+            let mut done = 0;
+            if M == 1 {
+                done = multiply_tiles::<T, S, M, 8>(*a, *b, c, write, done);
+            }
+            if M <= 3 {
+                done = multiply_tiles::<T, S, M, 4>(*a, *b, c, write, done);
+            }
+            done = multiply_tiles::<T, S, M, 2>(*a, *b, c, write, done);
+            multiply_tiles::<T, S, M, 1>(*a, *b, c, write, done);
+        },
+    );
+}
+
+/// As many `M` x `N` tiles as fit from vector `first` on. Returns the first vector left over.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+    c: &mut MatrixMut<'_, T>,
+    write: Write,
+    mut first: usize,
+) -> usize {
+    let (simd, lanes) = (b.simd, lanes::<T, S>());
+    while first + N <= b.vectors {
+        let zeros = [[splat(simd, T::ZERO); N]; M];
+        let sums = accumulate_tile(zeros, a, b.slice_vectors(first..first + N));
+        let col = first * lanes;
+        if col + N * lanes <= c.cols {
+            for i in 0..M {
+                let row = &mut c.data[i * c.row_stride + col..][..N * lanes];
+                for j in 0..N {
+                    let to = &mut row[j * lanes..];
+                    store::<T, S>(
+                        if write == Write::Accumulate { sums[i][j] + load(simd, to) } else { sums[i][j] },
+                        to,
+                    );
+                }
+            }
+        } else {
+            let mut spilled = [[[T::ZERO; MAX_LANES]; N]; M];
+            for i in 0..M {
+                for j in 0..N {
+                    store::<T, S>(sums[i][j], &mut spilled[i][j]);
+                }
+            }
+            write_edge(spilled.as_flattened(), lanes, c.slice(0..M, col..c.cols), write);
+        }
+        first += N;
+    }
+    first
+}
+
+/// Writes a tile whose last vector reaches past the end of the rows.
+#[inline(never)]
+fn write_edge<T: Real>(vectors: &[[T; MAX_LANES]], lanes: usize, mut c: MatrixMut<'_, T>, write: Write) {
+    let mut vectors = vectors.iter();
+    for row in 0..c.rows {
+        for (to, sums) in c.row(row).chunks_mut(lanes).zip(&mut vectors) {
+            for (to, &sum) in to.iter_mut().zip(sums) {
+                *to = if write == Write::Accumulate { *to + sum } else { sum };
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+use fearless_simd::prelude::*;
+
+use crate::matmul::{self, Product};
+
+pub(crate) const MAX_LANES: usize = 16;
+
+/// The widest vector of `T` that the instruction set `S` has.
+pub type Vector<T, S> = <T as SimdFloatElement>::Native<S>;
+
+/// `f32` or `f64`.
+pub trait Real: SimdFloatElement + num_traits::Float + bytemuck::Pod + Send + Sync {
+    const ZERO: Self;
+    const ONE: Self;
+
+    /// The nearest value.
+    fn from_f64(value: f64) -> Self;
+
+    fn as_f64(self) -> f64;
+
+    /// Not generic, so that the many tile shapes are compiled in this crate and not again in each caller's.
+    #[doc(hidden)]
+    fn multiply(product: Product<'_, Self>);
+}
+
+macro_rules! impl_real {
+    ($($float:ty),*) => {$(
+        impl Real for $float {
+            const ZERO: Self = 0.0;
+            const ONE: Self = 1.0;
+
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+
+            #[inline(always)]
+            fn as_f64(self) -> f64 {
+                self.into()
+            }
+
+            #[inline(never)]
+            fn multiply(product: Product<'_, Self>) {
+                matmul::multiply(product);
+            }
+        }
+    )*};
+}
+
+impl_real!(f32, f64);
+
+/// Elements in one vector: a power of two from 2 to 16.
+#[inline(always)]
+pub const fn lanes<T: Real, S: Simd>() -> usize {
+    Vector::<T, S>::LEN
+}
+
+#[inline(always)]
+pub fn splat<T: Real, S: Simd>(simd: S, value: T) -> Vector<T, S> {
+    Vector::<T, S>::splat(simd, value)
+}
+
+/// The vector at the start of `values`.
+#[inline(always)]
+pub fn load<T: Real, S: Simd>(simd: S, values: &[T]) -> Vector<T, S> {
+    Vector::<T, S>::from_slice(simd, &values[..lanes::<T, S>()])
+}
+
+/// Writes `vector` at the start of `values`.
+#[inline(always)]
+pub fn store<T: Real, S: Simd>(vector: Vector<T, S>, values: &mut [T]) {
+    vector.store_slice(&mut values[..lanes::<T, S>()]);
+}

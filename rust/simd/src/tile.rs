@@ -1,0 +1,40 @@
+//! The microkernel: a tile of a matrix product, held in registers.
+
+use fearless_simd::prelude::*;
+
+use crate::{Matrix, PANEL_VECTORS, Panels, Real, Vector, lanes, load, splat};
+
+/// `sums + a · b`, for the first `M` rows of `a` and the first `N` vectors of `b`.
+///
+/// Each step broadcasts `M` elements of `a`, loads `N` vectors of `b` and does `M * N` fused multiply-adds.
+/// Two FMA units with a latency of four need eight independent sums, and sixteen registers leave room for twelve,
+/// so the shapes that run at peak are 6 x 2 and 3 x 4; 4 x 2, 2 x 4 and 1 x 8 just hide the latency.
+#[inline(always)]
+#[allow(unsafe_code, clippy::needless_range_loop)]
+pub fn accumulate_tile<T: Real, S: Simd, const M: usize, const N: usize>(
+    mut sums: [[Vector<T, S>; N]; M],
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+) -> [[Vector<T, S>; N]; M] {
+    assert!(M <= a.rows && N <= b.vectors && a.cols == b.depth);
+    let (simd, lanes) = (b.simd, lanes::<T, S>());
+    for k in 0..b.depth {
+        let mut column = [T::ZERO; M];
+        for i in 0..M {
+            // SAFETY: i < a.rows and k < a.cols, and a `Matrix` holds all its elements.
+            column[i] = unsafe { *a.data.get_unchecked(k * a.col_stride + i * a.row_stride) };
+        }
+        let mut row = [splat(simd, T::ZERO); N];
+        for j in 0..N {
+            let start = k * b.row_stride + j / PANEL_VECTORS * b.panel_stride + j % PANEL_VECTORS * lanes;
+            // SAFETY: j < b.vectors and k < b.depth, and `Panels` hold all their vectors.
+            row[j] = load(simd, unsafe { b.data.get_unchecked(start..start + lanes) });
+        }
+        // The shorter side stays in registers while the longer one passes through a single register.
+        for step in 0..M * N {
+            let (i, j) = if N <= M { (step / N, step % N) } else { (step % M, step / M) };
+            sums[i][j] = splat(simd, column[i]).mul_add(row[j], sums[i][j]);
+        }
+    }
+    sums
+}
