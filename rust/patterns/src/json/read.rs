@@ -1,0 +1,246 @@
+//! Reading: one visitor for each object of the format, ending in the constructors that everything else uses.
+
+use std::fmt::{self, Formatter};
+
+use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
+
+use super::ReadError;
+use super::values::{Any, Indices, Keys, PairVisitor, Whole, collect};
+use crate::limits::MAX_DEPTH;
+use crate::rule::Cost;
+use crate::{Pattern1d, Pattern2d, Rule};
+
+pub fn read_1d(text: &str) -> Result<Pattern1d, ReadError> {
+    read(text, Pattern1dVisitor)
+}
+
+pub fn read_2d(text: &str) -> Result<Pattern2d, ReadError> {
+    read(text, Pattern2dVisitor)
+}
+
+/// The latent pattern and the time pattern of a config.
+pub fn read_config(text: &str) -> Result<(Pattern1d, Pattern2d), ReadError> {
+    read(text, ConfigVisitor)
+}
+
+fn read<'de, V: Visitor<'de> + Copy>(text: &'de str, visitor: V) -> Result<V::Value, ReadError> {
+    let parser = || {
+        let mut parser = serde_json::Deserializer::from_str(text);
+        // `RuleVisitor` bounds the recursion, and ignored values are skipped without any.
+        parser.disable_recursion_limit();
+        parser
+    };
+    let mut plain = parser();
+    Any(visitor).deserialize(&mut plain).and_then(|value| plain.end().map(|()| value)).map_err(|error| {
+        // Tracking the path is slow, so it is left to a second pass that fails in the same place.
+        let mut track = serde_path_to_error::Track::new();
+        let _ = Any(visitor).deserialize(serde_path_to_error::Deserializer::new(&mut parser(), &mut track));
+        ReadError::new(text, &error, &track.path())
+    })
+}
+
+#[derive(Clone, Copy)]
+struct ConfigVisitor;
+
+impl<'de> Visitor<'de> for ConfigVisitor {
+    type Value = (Pattern1d, Pattern2d);
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"an object with the keys "latent" and "time""#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+        let (mut keys, mut latent, mut time) = (Keys::new(&["latent", "time"]), None, None);
+        while let Some(key) = keys.next(&mut object)? {
+            match key {
+                "latent" => latent = Some(object.next_value_seed(Any(Pattern1dVisitor))?),
+                _ => time = Some(object.next_value_seed(Any(Pattern2dVisitor))?),
+            }
+        }
+        Ok((keys.required("latent", latent)?, keys.required("time", time)?))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Pattern1dVisitor;
+
+impl<'de> Visitor<'de> for Pattern1dVisitor {
+    type Value = Pattern1d;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"an object with the keys "block_size" and "active_blocks""#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Pattern1d, A::Error> {
+        let (mut keys, mut size, mut blocks) = (Keys::new(&["block_size", "active_blocks"]), None, None);
+        while let Some(key) = keys.next(&mut object)? {
+            match key {
+                "block_size" => size = Some(object.next_value()?),
+                _ => blocks = Some(object.next_value::<Option<Indices>>()?),
+            }
+        }
+        let Whole(size) = keys.required("block_size", size)?;
+        let blocks = keys.optional("active_blocks", blocks, None)?;
+        Pattern1d::new(size, blocks.map(|Indices(blocks)| blocks)).map_err(Error::custom)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Pattern2dVisitor;
+
+impl<'de> Visitor<'de> for Pattern2dVisitor {
+    type Value = Pattern2d;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"an object with the keys "block_size" and "active_pairs""#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Pattern2d, A::Error> {
+        let (mut keys, mut size, mut rule) = (Keys::new(&["block_size", "active_pairs"]), None, None);
+        while let Some(key) = keys.next(&mut object)? {
+            match key {
+                "block_size" => size = Some(object.next_value()?),
+                _ => rule = Some(object.next_value_seed(Any(RuleVisitor { depth: 0 }))?),
+            }
+        }
+        let Whole(size) = keys.required("block_size", size)?;
+        Ok(Pattern2d::new(size, keys.optional("active_pairs", rule, Rule::dense())?))
+    }
+}
+
+const RULES: &[&str] = &[
+    "full",
+    "window",
+    "columns",
+    "rows",
+    "strided",
+    "segments",
+    "random",
+    "union",
+    "intersection",
+    "difference",
+    "complement",
+];
+
+#[derive(Clone, Copy)]
+struct RuleVisitor {
+    /// The number of operators around this rule.
+    depth: usize,
+}
+
+impl<'de> Visitor<'de> for RuleVisitor {
+    type Value = Rule;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str("null, a list of pairs or a rule")
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Rule, E> {
+        Ok(Rule::dense())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Rule, A::Error> {
+        Rule::pairs(collect(|| list.next_element_seed(Any(PairVisitor)))?).map_err(Error::custom)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Rule, A::Error> {
+        let mut keys = Keys::new(RULES);
+        let Some(name) = keys.next(&mut object)? else {
+            return Err(keys.missing(&format!("a rule: one of {}", RULES.join(", "))));
+        };
+        let rule = self.named(name, &mut object)?;
+        match keys.next(&mut object)? {
+            None => Ok(rule),
+            Some(other) => Err(Error::custom(format!(
+                r#"two rules, {name:?} and {other:?}, in one object; list them under "union" or "intersection""#
+            ))),
+        }
+    }
+}
+
+impl RuleVisitor {
+    fn named<'de, A: MapAccess<'de>>(self, name: &str, object: &mut A) -> Result<Rule, A::Error> {
+        let operand = || match self.depth {
+            MAX_DEPTH => Err(A::Error::custom(crate::Error::TooDeep)),
+            depth => Ok(Self { depth: depth + 1 }),
+        };
+        let mut arguments =
+            |names, required| object.next_value_seed(Any(ArgumentsVisitor { names, required }));
+        let rule = match name {
+            "full" => arguments(&[], 0).map(|_| Ok(Rule::full()))?,
+            "window" => {
+                arguments(&["before", "after"], 1).map(|[before, after]| Ok(Rule::window(before, after)))?
+            }
+            "strided" => arguments(&["stride", "offset"], 1).map(|[stride, at]| Rule::strided(stride, at))?,
+            "segments" => arguments(&["size"], 1).map(|[size, _]| Rule::segments(size))?,
+            "random" => {
+                arguments(&["per_row", "seed"], 2).map(|[count, seed]| Ok(Rule::random(count, seed)))?
+            }
+            "columns" => Rule::columns(object.next_value::<Indices>()?.0),
+            "rows" => Rule::rows(object.next_value::<Indices>()?.0),
+            "complement" => object.next_value_seed(Any(operand()?))?.complement(),
+            _ => {
+                let operands = object.next_value_seed(Any(OperandsVisitor(operand()?)))?;
+                match name {
+                    "union" => Rule::union(&operands),
+                    "intersection" => Rule::intersection(&operands),
+                    _ => Rule::difference(operands.try_into().map_err(|operands: Vec<_>| {
+                        Error::invalid_length(operands.len(), &r#"two operands of "difference""#)
+                    })?),
+                }
+            }
+        };
+        rule.map_err(Error::custom)
+    }
+}
+
+struct OperandsVisitor(RuleVisitor);
+
+impl<'de> Visitor<'de> for OperandsVisitor {
+    type Value = Vec<Rule>;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of operands")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Rule>, A::Error> {
+        let (mut operands, mut cost) = (Vec::new(), Cost::default());
+        while let Some(operand) = list.next_element_seed(Any(self.0))? {
+            // The constructor checks this too, but only once the whole list is in memory.
+            cost = cost.with_operand(&operand).map_err(Error::custom)?;
+            operands.push(operand);
+        }
+        Ok(operands)
+    }
+}
+
+/// Up to two named numbers. Those after the first `required` default to 0.
+struct ArgumentsVisitor {
+    names: &'static [&'static str],
+    required: usize,
+}
+
+impl<'de> Visitor<'de> for ArgumentsVisitor {
+    type Value = [u64; 2];
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let fields: Vec<_> = self.names.iter().map(|name| format!("{name:?}: ...")).collect();
+        write!(f, "the object {{{}}}", fields.join(", "))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<[u64; 2], A::Error> {
+        let (mut keys, mut given) = (Keys::new(self.names), [None; 2]);
+        while let Some(key) = keys.next(&mut object)? {
+            given[usize::from(key != self.names[0])] = Some(object.next_value::<Whole>()?.0);
+        }
+        let mut values = [0; 2];
+        for (index, name) in self.names.iter().enumerate() {
+            values[index] = if index < self.required {
+                keys.required(name, given[index])?
+            } else {
+                keys.optional(name, given[index], 0)?
+            };
+        }
+        Ok(values)
+    }
+}
