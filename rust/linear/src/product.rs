@@ -1,0 +1,108 @@
+//! The forward product and the input's gradient, which differ only in the side that the weight is read from.
+//! This file shares the result out among threads; `panel` and `few_rows` compute it.
+
+use std::ops::Range;
+
+use blocksparse_simd::{Executor, InstructionSet, Matrix, Real, dispatch, for_each, lanes};
+
+use crate::layout::{Layout, Lines, block_features};
+use crate::work::{Scratch, pieces, useful_threads};
+use crate::{few_rows, panel};
+
+/// Threads draw about this many parts each, so that one that falls behind delays the others little.
+const PARTS_PER_THREAD: usize = 6;
+
+/// A map from `sources` features to `targets` features, with one line of tiles for each block of targets.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a, T> {
+    pub lines: &'a Lines,
+    pub weight: &'a [T],
+    pub block: usize,
+    pub sources: usize,
+    pub targets: usize,
+    /// Whether a tile is stored source by target.
+    pub transposed: bool,
+}
+
+/// Some rows and some lines of the result.
+pub(crate) struct Part<'a, T> {
+    pub first_row: usize,
+    pub lines: Range<usize>,
+    /// For each row, the features of those lines.
+    pub rows: Vec<&'a mut [T]>,
+}
+
+impl<'a, T: Real> Product<'a, T> {
+    pub fn new(layout: &'a Layout, weight: &'a [T], transposed: bool) -> Self {
+        assert!(weight.len() == layout.weight_len(), "the weight does not fit the layout");
+        let [outputs, inputs] = layout.shape();
+        let (lines, sources, targets) = match transposed {
+            false => (layout.by_output(), inputs, outputs),
+            true => (layout.by_input(), outputs, inputs),
+        };
+        Self { lines, weight, block: layout.block(), sources, targets, transposed }
+    }
+
+    #[inline(always)]
+    pub fn line_targets(&self, line: usize) -> Range<usize> {
+        block_features(line, self.block, self.targets)
+    }
+
+    pub fn run(&self, x: Matrix<'_, T>, bias: Option<&[T]>, y: &mut [T], executor: &dyn Executor) {
+        let [rows, sources] = x.shape();
+        assert!(sources == self.sources && rows.checked_mul(self.targets) == Some(y.len()));
+        assert!(bias.is_none_or(|bias| bias.len() == self.targets));
+        if y.is_empty() {
+            return;
+        }
+        let set = InstructionSet::current();
+        let lanes = dispatch!(set, simd => lanes_of::<T, _>(simd));
+        let is_few = few_rows::suits(self.block, x, lanes);
+        let threads = useful_threads(executor, rows, self.weight.len() + 8 * self.targets);
+        let parts = self.split(y, panel::VECTORS * lanes, threads);
+        let workers: &dyn Executor =
+            if threads == 1 { &blocksparse_simd::ScopedThreads(1) } else { executor };
+        for_each(
+            workers,
+            parts.into_iter(),
+            || (Scratch::take(), None),
+            |(scratch, packed_from), mut part| {
+                let x = x.slice_rows(part.first_row..part.first_row + part.rows.len());
+                if is_few {
+                    dispatch!(set, simd => few_rows::multiply(simd, self, x, &mut part));
+                } else {
+                    let is_packed = packed_from.replace(part.first_row) == Some(part.first_row);
+                    dispatch!(set, simd => panel::multiply(simd, self, x, &mut part, scratch, is_packed));
+                }
+                if let Some(bias) = bias {
+                    let bias = &bias[part.lines.start * self.block..];
+                    for row in &mut part.rows {
+                        dispatch!(set, _simd => row.iter_mut().zip(bias).for_each(|(y, &b)| *y = *y + b));
+                    }
+                }
+            },
+        );
+    }
+
+    /// Cuts `y` by rows, and also by lines where the rows alone would not keep the threads evenly busy.
+    fn split<'y>(&self, y: &'y mut [T], height: usize, threads: usize) -> Vec<Part<'y, T>> {
+        let panels = (y.len() / self.targets).div_ceil(height);
+        let cuts = if threads == 1 { 1 } else { (PARTS_PER_THREAD * threads).div_ceil(panels) };
+        let line_ranges = pieces(0..self.lines.count(), self.lines.count().div_ceil(cuts));
+        let mut parts = Vec::with_capacity(panels * cuts);
+        for (index, panel) in y.chunks_mut(height * self.targets).enumerate() {
+            let mut rest: Vec<_> = panel.chunks_exact_mut(self.targets).collect();
+            for lines in line_ranges.clone() {
+                let width = self.line_targets(lines.end - 1).end - lines.start * self.block;
+                let rows = rest.iter_mut().filter_map(|row| row.split_off_mut(..width)).collect();
+                parts.push(Part { first_row: index * height, lines, rows });
+            }
+        }
+        parts
+    }
+}
+
+#[inline(always)]
+fn lanes_of<T: Real, S: blocksparse_simd::Simd>(_: S) -> usize {
+    lanes::<T, S>()
+}
