@@ -1,6 +1,8 @@
 //! The kernels of `BlockSparseLinear`. Python checks the shapes and allocates the results.
 
-use blocksparse_linear::Layout;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use blocksparse_linear::{Layout, LayoutCache};
 use blocksparse_simd::{Matrix, Real};
 use numpy::{Element, PyArray2, PyArray3, PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use numpy::{PyReadwriteArray2, PyReadwriteArray3, PyUntypedArrayMethods};
@@ -11,8 +13,13 @@ use crate::runtime::{executor, strided, without_gil};
 
 type Any<'py> = Bound<'py, PyAny>;
 
-fn read_layout(tiles: &PyReadonlyArray2<'_, i64>, block: usize, shape: [usize; 2]) -> PyResult<Layout> {
-    Layout::new(tiles.as_slice()?.as_chunks().0, block, shape).map_err(|error| {
+/// Locked only with the GIL held, so a fork never leaves it locked.
+static LAYOUTS: Mutex<LayoutCache> = Mutex::new(LayoutCache::new());
+
+fn read_layout(tiles: &PyReadonlyArray2<'_, i64>, block: usize, shape: [usize; 2]) -> PyResult<Arc<Layout>> {
+    let tiles = tiles.as_slice()?.as_chunks().0;
+    let layout = LAYOUTS.lock().unwrap_or_else(PoisonError::into_inner).get(tiles, block, shape);
+    layout.map_err(|error| {
         PyValueError::new_err(format!("{error}. Use the layout that was saved with the weight."))
     })
 }

@@ -6,7 +6,7 @@
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{Matrix, Panels, Real, accumulate_tile, lanes, load, splat, store};
 
-use crate::layout::{Entry, block_features};
+use crate::layout::Entry;
 use crate::product::{Part, Product};
 use crate::work::pieces;
 
@@ -26,9 +26,9 @@ pub(crate) fn multiply<T: Real, S: Simd>(
     part: &mut Part<'_, T>,
 ) {
     for line in part.lines.clone() {
-        let entries = product.lines.entries(product.lines.span(line));
-        let start = (line - part.lines.start) * product.block;
-        let targets = start..start + product.line_targets(line).len();
+        let entries = product.side.entries.line(line);
+        let start = (line - part.lines.start) * product.side.block;
+        let targets = start..start + product.side.targets_of(line..line + 1).len();
         for (index, rows) in part.rows.chunks_mut(2).enumerate() {
             let x = x.slice_rows(2 * index..2 * index + rows.len());
             match rows {
@@ -50,7 +50,7 @@ fn multiply_line<T: Real, S: Simd, const R: usize>(
     x: Matrix<'_, T>,
     mut y: [&mut [T]; R],
 ) {
-    if product.transposed {
+    if product.side.transposed {
         let done = add_rows::<T, S, R, GROUP>(simd, product, entries, x, &mut y, 0);
         let done = add_rows::<T, S, R, 2>(simd, product, entries, x, &mut y, done);
         add_rows::<T, S, R, 1>(simd, product, entries, x, &mut y, done);
@@ -68,7 +68,7 @@ fn dot_rows<T: Real, S: Simd, const R: usize>(
     x: Matrix<'_, T>,
     y: &mut [&mut [T]; R],
 ) {
-    let (lanes, block) = (lanes::<T, S>(), product.block);
+    let (lanes, block) = (lanes::<T, S>(), product.side.block);
     let x: [&[T]; R] = std::array::from_fn(|row| x.row(row));
     for targets in pieces(0..y[0].len(), GROUP) {
         // A short group repeats its last target.
@@ -77,7 +77,7 @@ fn dot_rows<T: Real, S: Simd, const R: usize>(
         let mut sums = [[splat(simd, T::ZERO); GROUP]; R];
         let mut tails = [[T::ZERO; GROUP]; R];
         for entry in entries {
-            let sources = block_features(entry.across as usize, block, product.sources);
+            let sources = product.side.sources_of(entry);
             let depth = sources.len();
             let tile = &product.weight[entry.tile as usize * block * block..];
             let weights: [&[T]; GROUP] = std::array::from_fn(|i| &tile[starts[i]..][..depth]);
@@ -120,11 +120,11 @@ fn add_rows<T: Real, S: Simd, const R: usize, const N: usize>(
     y: &mut [&mut [T]; R],
     mut first: usize,
 ) -> usize {
-    let (lanes, block, targets) = (lanes::<T, S>(), product.block, y[0].len());
+    let (lanes, block, targets) = (lanes::<T, S>(), product.side.block, y[0].len());
     while first + N * lanes <= targets.next_multiple_of(lanes) {
         let mut sums = [[splat(simd, T::ZERO); N]; R];
         for entry in entries {
-            let sources = block_features(entry.across as usize, block, product.sources);
+            let sources = product.side.sources_of(entry);
             let tile = &product.weight[entry.tile as usize * block * block + first..];
             let weights = Panels::in_place(simd, Matrix::new(tile, [sources.len(), N * lanes], [block, 1]));
             sums = accumulate_tile(sums, x.slice_cols(sources), weights);

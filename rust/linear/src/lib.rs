@@ -16,6 +16,7 @@
 //! # Ok::<(), blocksparse_linear::LayoutError>(())
 //! ```
 
+mod cache;
 mod few_rows;
 mod layout;
 mod panel;
@@ -25,8 +26,10 @@ mod work;
 
 use blocksparse_simd::{Executor, Matrix, Real};
 
+pub use cache::LayoutCache;
 pub use layout::{Layout, LayoutError};
 use product::Product;
+pub use weight_grad::grad_weight;
 
 /// `y = x · Wᵀ + bias`, with `y` row-major. Panics unless the sizes agree with the layout.
 pub fn forward<T: Real>(
@@ -37,7 +40,8 @@ pub fn forward<T: Real>(
     y: &mut [T],
     executor: &dyn Executor,
 ) {
-    Product::new(layout, weight, false).run(x, bias, y, executor);
+    layout.check_weight(weight);
+    Product { side: layout.by_output(), weight }.run(x, bias, y, executor);
 }
 
 /// `grad_x = grad · W`, with `grad_x` row-major. Panics unless the sizes agree with the layout.
@@ -48,7 +52,6 @@ pub fn grad_input<T: Real>(
     grad_x: &mut [T],
     executor: &dyn Executor,
 ) {
-    Product::new(layout, weight, true).run(grad, None, grad_x, executor);
+    layout.check_weight(weight);
+    Product { side: layout.by_input(), weight }.run(grad, None, grad_x, executor);
 }
-
-pub use weight_grad::grad_weight;

@@ -2,27 +2,36 @@
 //!
 //! A panel of rows is transposed once, so that each source feature is a few whole vectors. Each weight is then
 //! broadcast from where it lies, which works for any block size and from either side of the tile, and a target's
-//! sum stays in registers across tiles. Four targets by three vectors fill twelve of sixteen registers, and four
-//! divides the usual block sizes.
-
-use std::ops::Range;
+//! sum stays in registers across tiles. The register tile is up to six targets by two vectors: four by three would
+//! divide the usual block sizes, but needs all sixteen registers, and the compiler then spills a sum.
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Matrix, MatrixMut, Real, Vector, copy_matrix, lanes, load, splat, store};
+use blocksparse_simd::{Matrix, MatrixMut, Real, copy_matrix, lanes, load, splat, store};
 
-use crate::layout::Entry;
+use crate::layout::{Side, Term};
 use crate::product::{Part, Product};
 use crate::work::{Scratch, pieces};
 
-/// The most vectors of rows in a panel.
-pub(crate) const VECTORS: usize = 3;
-
-/// A line's tiles are taken this many sources at a time, so that they and their part of the panel stay in L1
+/// A line's terms are taken this many at a time, so that their weights and their part of a panel stay in L1
 /// while each group of targets passes over them.
 const DEPTH: usize = 128;
 
 /// Sums are transposed back about this many targets at a time, while they are still in L1.
 const STAGED_TARGETS: usize = 64;
+
+/// Panels up to this size go in pairs, which share each fetch of the weights and still fit L2.
+const PAIRED_BYTES: usize = 256 << 10;
+
+/// The rows in a full panel. Tiny blocks have too few targets to fill the registers with two vectors.
+fn panel_height(side: &Side, lanes: usize) -> usize {
+    if side.block <= 2 { 4 * lanes } else { 2 * lanes }
+}
+
+/// The most rows that [`multiply`] should be given at once.
+pub(crate) fn part_height<T>(side: &Side, lanes: usize) -> usize {
+    let height = panel_height(side, lanes);
+    if height * side.sources * size_of::<T>() <= PAIRED_BYTES { 2 * height } else { height }
+}
 
 /// Fills `part`. `is_packed` says that `scratch` holds these rows from the previous call.
 #[inline(always)]
@@ -34,158 +43,126 @@ pub(crate) fn multiply<T: Real, S: Simd>(
     scratch: &mut Scratch,
     is_packed: bool,
 ) {
-    let rows = part.rows.len();
-    let height = rows.next_multiple_of(lanes::<T, S>());
-    let staged_lines = STAGED_TARGETS.div_ceil(product.block);
-    let staged = product.targets.min(staged_lines * product.block) * height;
-    let [panel, stage] = scratch.buffers([product.sources * height, 2 * staged]);
-    let (sums, by_row) = stage.split_at_mut(staged);
-    if !is_packed {
-        if rows < height {
+    let (side, lanes) = (product.side, lanes::<T, S>());
+    // Each panel's rows, and its height with padding.
+    let panels = pieces(0..part.rows.len(), panel_height(side, lanes));
+    let panels = panels.map(|rows| (rows.clone(), rows.len().next_power_of_two().max(lanes)));
+    let padded_rows: usize = panels.clone().map(|(_, height)| height).sum();
+    let staged_lines = STAGED_TARGETS.div_ceil(side.block);
+    let staged = side.targets.min(staged_lines * side.block);
+    let [packed, stage] = scratch.buffers([side.sources * padded_rows, 2 * staged * padded_rows]);
+    let (sums, by_row) = stage.split_at_mut(staged * padded_rows);
+    for (rows, height) in panels.clone().filter(|_| !is_packed) {
+        let panel = &mut packed[rows.start * side.sources..][..height * side.sources];
+        if rows.len() < height {
             panel.fill(T::ZERO);
         }
-        copy_matrix(simd, x.transposed(), MatrixMut::new(panel, [product.sources, rows], height));
+        let x = x.slice_rows(rows).transposed();
+        copy_matrix(simd, x, MatrixMut::new(panel, x.shape(), height));
     }
+    // Terms for one group of targets are read once a panel, so there is nothing to keep in L1.
+    let depth = if side.block <= 6 { usize::MAX } else { DEPTH };
     for lines in pieces(part.lines.clone(), staged_lines) {
-        let width = product.line_targets(lines.end - 1).end - lines.start * product.block;
-        let offset = (lines.start - part.lines.start) * product.block;
-        let sums = &mut sums[..width * height];
-        match height / lanes::<T, S>() {
-            1 => sum_lines::<T, S, 1>(simd, product, lines, panel, sums),
-            2 => sum_lines::<T, S, 2>(simd, product, lines, panel, sums),
-            _ => sum_lines::<T, S, VECTORS>(simd, product, lines, panel, sums),
-        }
-        let sums = Matrix::row_major(sums, [width, height]).transposed();
-        copy_matrix(simd, sums, MatrixMut::row_major(by_row, [height, width]));
-        for (to, from) in part.rows.iter_mut().zip(by_row.chunks_exact(width)) {
-            to[offset..][..width].copy_from_slice(from);
-        }
-    }
-}
-
-/// Writes `N` vectors of `sums` for each target of `lines`.
-#[inline(never)]
-fn sum_lines<T: Real, S: Simd, const N: usize>(
-    simd: S,
-    product: &Product<'_, T>,
-    lines: Range<usize>,
-    panel: &[T],
-    sums: &mut [T],
-) {
-    let height = N * lanes::<T, S>();
-    // Tiles of one group of targets are read once, so there is nothing to keep in L1.
-    let at_once = if product.block <= 4 { usize::MAX } else { DEPTH.div_ceil(product.block) };
-    for (line, sums) in lines.zip(sums.chunks_mut(product.block * height)) {
-        let entries = product.lines.entries(product.lines.span(line));
-        if entries.is_empty() {
-            sums.fill(T::ZERO);
-        }
-        for (index, entries) in entries.chunks(at_once).enumerate() {
-            let pass = Pass { simd, product, entries, panel, is_first: index == 0 };
-            // A constant block size unrolls the loop over a tile, which is most of the time for tiny ones.
-            match (product.block, sums.len() / height) {
-                (1, _) => pass.sum_targets::<1, N, 1>(0, sums),
-                (2, 2) => pass.sum_targets::<2, N, 2>(0, sums),
-                (4, 4) => pass.sum_targets::<4, N, 4>(0, sums),
-                _ => {
-                    // With one vector of rows, four sums are too few to hide the latency of a multiply-add.
-                    let done = if N == 1 { pass.sum_targets::<8, N, 0>(0, sums) } else { 0 };
-                    let done = pass.sum_targets::<4, N, 0>(done, sums);
-                    let done = pass.sum_targets::<2, N, 0>(done, sums);
-                    pass.sum_targets::<1, N, 0>(done, sums)
+        for line in lines.clone() {
+            let (terms, targets) = (side.terms.line(line), side.targets_of(line..line + 1).len());
+            // An empty line takes one pass, which writes its zeros.
+            for (index, terms) in terms.chunks(depth).chain(terms.is_empty().then_some(terms)).enumerate() {
+                for (rows, height) in panels.clone() {
+                    let panel = &packed[rows.start * side.sources..][..height * side.sources];
+                    let sums = &mut sums[rows.start * staged + (line - lines.start) * side.block * height..];
+                    let pass = Pass { simd, product, terms, panel, is_first: index == 0 };
+                    match height / lanes {
+                        1 => pass.sum_targets::<1>(targets, sums),
+                        2 => pass.sum_targets::<2>(targets, sums),
+                        _ => pass.sum_targets::<4>(targets, sums),
+                    }
                 }
-            };
+            }
+        }
+        let (offset, width) = ((lines.start - part.lines.start) * side.block, side.targets_of(lines).len());
+        for (rows, height) in panels.clone() {
+            let sums = Matrix::row_major(&sums[rows.start * staged..], [width, height]).transposed();
+            copy_matrix(simd, sums, MatrixMut::row_major(by_row, [height, width]));
+            for (to, from) in part.rows[rows].iter_mut().zip(by_row.chunks_exact(width)) {
+                to[offset..][..width].copy_from_slice(from);
+            }
         }
     }
 }
 
-/// Some tiles of one line, against a panel.
+/// Some terms of one line, against a panel.
 struct Pass<'a, T, S> {
     simd: S,
     product: &'a Product<'a, T>,
-    entries: &'a [Entry],
+    terms: &'a [Term],
     panel: &'a [T],
     is_first: bool,
 }
 
 impl<T: Real, S: Simd> Pass<'_, T, S> {
-    /// Adds to the sums of as many groups of `M` targets as fit from `first` on, and returns the first left over.
-    /// `BLOCK` is the block size, or 0 to leave it to run time.
-    #[inline(always)]
-    fn sum_targets<const M: usize, const N: usize, const BLOCK: usize>(
-        &self,
-        first: usize,
-        sums: &mut [T],
-    ) -> usize {
-        let height = N * lanes::<T, S>();
-        let groups = (sums.len() / height - first) / M;
-        let sums = &mut sums[first * height..][..groups * M * height];
-        match (groups, self.product.transposed) {
-            (0, _) => {}
-            (_, false) => self.sum_groups::<M, N, BLOCK, false>(first, sums),
-            (_, true) => self.sum_groups::<M, N, BLOCK, true>(first, sums),
-        }
-        first + groups * M
-    }
-
+    /// Adds to `N` vectors of `sums` for each target.
     #[inline(never)]
-    #[allow(clippy::needless_range_loop)]
-    fn sum_groups<const M: usize, const N: usize, const BLOCK: usize, const TRANSPOSED: bool>(
-        &self,
-        first: usize,
-        sums: &mut [T],
-    ) {
-        let Self { simd, product, entries, panel, is_first } = *self;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let lanes = lanes::<T, S>();
-                let block = if BLOCK == 0 { product.block } else { BLOCK };
-                for (group, sums) in sums.chunks_exact_mut(M * N * lanes).enumerate() {
-                    let target = if BLOCK == 0 { first + group * M } else { 0 };
-                    let mut held = [[splat(simd, T::ZERO); N]; M];
-                    if !is_first {
-                        for step in 0..M * N {
-                            held[step / N][step % N] = load(simd, &sums[step * lanes..]);
-                        }
-                    }
-                    for entry in entries {
-                        let tile = &product.weight[entry.tile as usize * block * block..][..block * block];
-                        let x = &panel[entry.across as usize * block * N * lanes..];
-                        held = match x.get(..block * N * lanes) {
-                            Some(x) => add_tile::<T, S, M, N, TRANSPOSED>(simd, held, tile, block, target, x),
-                            // The panel ends where the padding of a short tile starts.
-                            None => add_tile::<T, S, M, N, TRANSPOSED>(simd, held, tile, block, target, x),
-                        };
-                    }
-                    for step in 0..M * N {
-                        store::<T, S>(held[step / N][step % N], &mut sums[step * lanes..]);
-                    }
-                }
-            },
-        );
+    fn sum_targets<const N: usize>(&self, targets: usize, sums: &mut [T]) {
+        if self.terms.is_empty() {
+            return sums[..targets * N * lanes::<T, S>()].fill(T::ZERO);
+        }
+        let mut first = 0;
+        while first < targets {
+            let left = targets - first;
+            // Groups of about equal size, since a small one is slow. A single vector of rows needs eight
+            // targets to hide the latency of a multiply-add.
+            first += match left.div_ceil(left.div_ceil(6)) {
+                1 => self.sum_group::<1, N>(first, sums),
+                size if size == 2 || N > 2 => self.sum_group::<2, N>(first, sums),
+                _ if N == 1 && left >= 8 => self.sum_group::<8, N>(first, sums),
+                3 => self.sum_group::<3, N>(first, sums),
+                4 => self.sum_group::<4, N>(first, sums),
+                5 => self.sum_group::<5, N>(first, sums),
+                _ => self.sum_group::<6, N>(first, sums),
+            };
+        }
     }
-}
 
-/// Adds what `tile` gives to the `M` targets from `target` on, over the sources that `x` holds.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-fn add_tile<T: Real, S: Simd, const M: usize, const N: usize, const TRANSPOSED: bool>(
-    simd: S,
-    mut sums: [[Vector<T, S>; N]; M],
-    tile: &[T],
-    block: usize,
-    target: usize,
-    x: &[T],
-) -> [[Vector<T, S>; N]; M] {
-    let height = N * lanes::<T, S>();
-    let depth = x.len() / height;
-    let weights = if TRANSPOSED {
-        Matrix::new(&tile[target..], [M, depth], [1, block])
-    } else {
-        Matrix::new(&tile[target * block..], [M, depth], [block, 1])
-    };
-    let x = blocksparse_simd::Panels::in_place(simd, Matrix::row_major(x, [depth, height]));
-    sums = blocksparse_simd::accumulate_tile(sums, weights, x);
-    sums
+    /// Adds to the sums of `M` targets from `first` on, and returns `M`.
+    #[inline(always)]
+    fn sum_group<const M: usize, const N: usize>(&self, first: usize, sums: &mut [T]) -> usize {
+        let sums = &mut sums[first * N * lanes::<T, S>()..];
+        self.simd.vectorize(
+            #[inline(always)]
+            || self.microkernel::<M, N>(first, sums),
+        );
+        M
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    fn microkernel<const M: usize, const N: usize>(&self, first: usize, sums: &mut [T]) {
+        let Self { simd, product, terms, panel, is_first } = *self;
+        let (lanes, stride) = (lanes::<T, S>(), product.side.target_stride());
+        // Slices of one length share one bounds check.
+        let len = product.weight.len() - (first + M - 1) * stride;
+        let weights: [&[T]; M] = std::array::from_fn(|i| &product.weight[(first + i) * stride..][..len]);
+        let mut held = [[splat(simd, T::ZERO); N]; M];
+        for term in terms {
+            let start = term.source as usize * N * lanes;
+            let x = &panel[start..start + N * lanes];
+            let mut row = [splat(simd, T::ZERO); N];
+            for j in 0..N {
+                row[j] = load(simd, &x[j * lanes..]);
+            }
+            for i in 0..M {
+                let weight = splat(simd, weights[i][term.weight as usize]);
+                for j in 0..N {
+                    held[i][j] = weight.mul_add(row[j], held[i][j]);
+                }
+            }
+        }
+        let sums = &mut sums[..M * N * lanes];
+        for i in 0..M {
+            for j in 0..N {
+                let to = &mut sums[(i * N + j) * lanes..];
+                store::<T, S>(if is_first { held[i][j] } else { held[i][j] + load(simd, to) }, to);
+            }
+        }
+    }
 }

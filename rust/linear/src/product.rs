@@ -3,25 +3,20 @@
 
 use std::ops::Range;
 
-use blocksparse_simd::{Executor, InstructionSet, Matrix, Real, dispatch, for_each, lanes};
+use blocksparse_simd::{
+    Executor, InstructionSet, Matrix, Real, ScopedThreads, Simd, dispatch, for_each, lanes,
+};
 
-use crate::layout::{Layout, Lines, block_features};
+use crate::layout::Side;
 use crate::work::{Scratch, pieces, useful_threads};
 use crate::{few_rows, panel};
 
 /// Threads draw about this many parts each, so that one that falls behind delays the others little.
 const PARTS_PER_THREAD: usize = 6;
 
-/// A map from `sources` features to `targets` features, with one line of tiles for each block of targets.
-#[derive(Clone, Copy)]
 pub(crate) struct Product<'a, T> {
-    pub lines: &'a Lines,
+    pub side: &'a Side,
     pub weight: &'a [T],
-    pub block: usize,
-    pub sources: usize,
-    pub targets: usize,
-    /// Whether a tile is stored source by target.
-    pub transposed: bool,
 }
 
 /// Some rows and some lines of the result.
@@ -33,35 +28,19 @@ pub(crate) struct Part<'a, T> {
 }
 
 impl<'a, T: Real> Product<'a, T> {
-    pub fn new(layout: &'a Layout, weight: &'a [T], transposed: bool) -> Self {
-        assert!(weight.len() == layout.weight_len(), "the weight does not fit the layout");
-        let [outputs, inputs] = layout.shape();
-        let (lines, sources, targets) = match transposed {
-            false => (layout.by_output(), inputs, outputs),
-            true => (layout.by_input(), outputs, inputs),
-        };
-        Self { lines, weight, block: layout.block(), sources, targets, transposed }
-    }
-
-    #[inline(always)]
-    pub fn line_targets(&self, line: usize) -> Range<usize> {
-        block_features(line, self.block, self.targets)
-    }
-
     pub fn run(&self, x: Matrix<'_, T>, bias: Option<&[T]>, y: &mut [T], executor: &dyn Executor) {
         let [rows, sources] = x.shape();
-        assert!(sources == self.sources && rows.checked_mul(self.targets) == Some(y.len()));
-        assert!(bias.is_none_or(|bias| bias.len() == self.targets));
+        assert!(sources == self.side.sources && rows.checked_mul(self.side.targets) == Some(y.len()));
+        assert!(bias.is_none_or(|bias| bias.len() == self.side.targets));
         if y.is_empty() {
             return;
         }
         let set = InstructionSet::current();
         let lanes = dispatch!(set, simd => lanes_of::<T, _>(simd));
-        let is_few = few_rows::suits(self.block, x, lanes);
-        let threads = useful_threads(executor, rows, self.weight.len() + 8 * self.targets);
-        let parts = self.split(y, panel::VECTORS * lanes, threads);
-        let workers: &dyn Executor =
-            if threads == 1 { &blocksparse_simd::ScopedThreads(1) } else { executor };
+        let is_few = few_rows::suits(self.side.block, x, lanes);
+        let threads = useful_threads(executor, rows, self.weight.len() + 8 * self.side.targets);
+        let parts = self.split(y, panel::part_height::<T>(self.side, lanes), threads);
+        let workers: &dyn Executor = if threads == 1 { &ScopedThreads(1) } else { executor };
         for_each(
             workers,
             parts.into_iter(),
@@ -75,7 +54,7 @@ impl<'a, T: Real> Product<'a, T> {
                     dispatch!(set, simd => panel::multiply(simd, self, x, &mut part, scratch, is_packed));
                 }
                 if let Some(bias) = bias {
-                    let bias = &bias[part.lines.start * self.block..];
+                    let bias = &bias[part.lines.start * self.side.block..];
                     for row in &mut part.rows {
                         dispatch!(set, _simd => row.iter_mut().zip(bias).for_each(|(y, &b)| *y = *y + b));
                     }
@@ -86,14 +65,14 @@ impl<'a, T: Real> Product<'a, T> {
 
     /// Cuts `y` by rows, and also by lines where the rows alone would not keep the threads evenly busy.
     fn split<'y>(&self, y: &'y mut [T], height: usize, threads: usize) -> Vec<Part<'y, T>> {
-        let panels = (y.len() / self.targets).div_ceil(height);
+        let panels = (y.len() / self.side.targets).div_ceil(height);
         let cuts = if threads == 1 { 1 } else { (PARTS_PER_THREAD * threads).div_ceil(panels) };
-        let line_ranges = pieces(0..self.lines.count(), self.lines.count().div_ceil(cuts));
+        let line_ranges = pieces(0..self.side.entries.count(), self.side.entries.count().div_ceil(cuts));
         let mut parts = Vec::with_capacity(panels * cuts);
-        for (index, panel) in y.chunks_mut(height * self.targets).enumerate() {
-            let mut rest: Vec<_> = panel.chunks_exact_mut(self.targets).collect();
+        for (index, panel) in y.chunks_mut(height * self.side.targets).enumerate() {
+            let mut rest: Vec<_> = panel.chunks_exact_mut(self.side.targets).collect();
             for lines in line_ranges.clone() {
-                let width = self.line_targets(lines.end - 1).end - lines.start * self.block;
+                let width = self.side.targets_of(lines.clone()).len();
                 let rows = rest.iter_mut().filter_map(|row| row.split_off_mut(..width)).collect();
                 parts.push(Part { first_row: index * height, lines, rows });
             }
@@ -103,6 +82,6 @@ impl<'a, T: Real> Product<'a, T> {
 }
 
 #[inline(always)]
-fn lanes_of<T: Real, S: blocksparse_simd::Simd>(_: S) -> usize {
+fn lanes_of<T: Real, S: Simd>(_: S) -> usize {
     lanes::<T, S>()
 }

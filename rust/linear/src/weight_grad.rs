@@ -13,11 +13,11 @@ use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
-    Executor, InstructionSet, Matrix, MatrixMut, Real, copy_matrix, dispatch, for_each, lanes, load, splat,
-    store,
+    Executor, InstructionSet, Matrix, MatrixMut, Real, Vector, copy_matrix, dispatch, for_each, lanes, load,
+    splat, store,
 };
 
-use crate::layout::{Layout, block_features};
+use crate::layout::Layout;
 use crate::work::{Scratch, pieces, useful_threads};
 
 /// Rows in a stretch: three strips and the outputs of a 32-wide line then fit L1.
@@ -39,7 +39,7 @@ pub fn grad_weight<T: Real>(
 ) {
     let ([rows, outputs], inputs) = (grad.shape(), layout.shape()[1]);
     assert!(outputs == layout.shape()[0] && x.shape() == [rows, inputs]);
-    assert!(grad_w.len() == layout.weight_len(), "the gradient does not fit the layout");
+    layout.check_weight(grad_w);
     if rows == 0 || grad_w.is_empty() {
         return grad_w.fill(T::ZERO);
     }
@@ -108,7 +108,7 @@ impl Strips {
             let source = source.slice_rows(rows.clone());
             for block in self.blocks.clone() {
                 let mut start = self.start(block) + rows.start * self.width;
-                for cols in pieces(block_features(block, self.block, features), self.width) {
+                for cols in pieces(block * self.block..features.min((block + 1) * self.block), self.width) {
                     let strip = MatrixMut::new(&mut buffer[start..], [rows.len(), cols.len()], self.width);
                     copy_matrix(simd, source.slice_cols(cols), strip);
                     start += self.stride;
@@ -150,10 +150,10 @@ fn sum_rows<T: Real, S: Simd>(
     sums: &mut [T],
     scratch: &mut Scratch,
 ) {
-    let (lanes, block, lines) = (lanes::<T, S>(), layout.block(), layout.by_output());
-    let ([outputs, inputs], rows) = (layout.shape(), x.shape()[0]);
+    let (lanes, side, rows) = (lanes::<T, S>(), layout.by_output(), x.shape()[0]);
+    let (block, lines) = (side.block, &side.entries);
     let by_dots = 2 * block <= lanes;
-    let across = lines.entries(tiles.clone()).iter().map(|entry| entry.across as usize);
+    let across = lines.items()[tiles.clone()].iter().map(|entry| entry.across as usize);
     let input_blocks = across.clone().min().unwrap_or(0)..across.max().unwrap_or(0) + 1;
     let output_blocks = lines.line_of(tiles.start)..lines.line_of(tiles.end - 1) + 1;
     let widths = if by_dots { [1, 1] } else { [OUTPUT_STRIP, lanes] };
@@ -171,12 +171,12 @@ fn sum_rows<T: Real, S: Simd>(
             }
         }
         for line in output_blocks.clone() {
-            let height = block_features(line, block, outputs).len();
+            let height = side.targets_of(line..line + 1).len();
             let span = lines.span(line);
             columns.clear();
-            for entry in lines.entries(span.start.max(tiles.start)..span.end.min(tiles.end)) {
+            for entry in &lines.items()[span.start.max(tiles.start)..span.end.min(tiles.end)] {
                 let tile = (entry.tile as usize - tiles.start) * block * block;
-                let width = block_features(entry.across as usize, block, inputs).len();
+                let width = side.sources_of(entry).len();
                 if rows.start == 0 && width.min(height) < block {
                     sums[tile..][..block * block].fill(T::ZERO);
                 }
@@ -257,18 +257,21 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
                                     splat(simd, grad[half * OUTPUTS + i]).mul_add(row[j], held[i][j]);
                             }
                         }
-                        for step in 0..OUTPUTS * N {
-                            let (i, j) = (step / N, step % N);
-                            if first + i < height {
-                                let to =
-                                    &mut sums[columns[j].weight + (first + i) * block..][..columns[j].width];
-                                if to.len() != lanes {
-                                    write_part(held[i][j].as_slice(), to, is_first);
-                                } else if is_first {
-                                    store::<T, S>(held[i][j], to);
-                                } else {
-                                    store::<T, S>(held[i][j] + load(simd, to), to);
-                                }
+                        let outputs = OUTPUTS.min(height - first);
+                        for j in 0..N {
+                            let Column { weight, width, .. } = columns[j];
+                            let to = &mut sums[weight + first * block..];
+                            let column = [held[0][j], held[1][j], held[2][j], held[3][j]];
+                            if width < lanes || outputs < OUTPUTS {
+                                write_edge::<T, S>(column, outputs, width, to, block, is_first);
+                                continue;
+                            }
+                            for i in 0..OUTPUTS {
+                                let to = &mut to[i * block..];
+                                store::<T, S>(
+                                    if is_first { column[i] } else { column[i] + load(simd, to) },
+                                    to,
+                                );
                             }
                         }
                     }
@@ -285,7 +288,8 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
             #[inline(always)]
             || {
                 let lanes = lanes::<T, S>();
-                let len = rows.next_multiple_of(lanes);
+                let vectors = rows.min(STRETCH).div_ceil(lanes);
+                let len = vectors * lanes;
                 for outputs in pieces(0..height, M) {
                     let grad: [&[T]; M] = std::array::from_fn(|i| {
                         &grad[(outputs.start + i).min(outputs.end - 1) * grad_stride..][..len]
@@ -294,20 +298,28 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
                         let x: [&[T]; STRIPS] =
                             std::array::from_fn(|j| &x[columns[j.min(columns.len() - 1)].strip..][..len]);
                         let mut held = [[splat(simd, T::ZERO); STRIPS]; M];
-                        let mut k = 0;
-                        while k + lanes <= len {
-                            for step in 0..M * STRIPS {
-                                let (i, j) = (step / STRIPS, step % STRIPS);
-                                let grad = load(simd, &grad[i][k..k + lanes]);
-                                held[i][j] = grad.mul_add(load(simd, &x[j][k..k + lanes]), held[i][j]);
+                        for k in 0..vectors {
+                            let mut row = [splat(simd, T::ZERO); STRIPS];
+                            for j in 0..STRIPS {
+                                row[j] = load(simd, &x[j][k * lanes..]);
                             }
-                            k += lanes;
+                            for i in 0..M {
+                                let grad = load(simd, &grad[i][k * lanes..]);
+                                for j in 0..STRIPS {
+                                    held[i][j] = grad.mul_add(row[j], held[i][j]);
+                                }
+                            }
                         }
-                        for step in 0..M * STRIPS {
-                            let (i, j) = (step / STRIPS, step % STRIPS);
-                            if i < outputs.len() && j < columns.len() {
-                                let to = &mut sums[columns[j].weight + (outputs.start + i) * block];
-                                *to = held[i][j].reduce_sum() + if is_first { T::ZERO } else { *to };
+                        let mut totals = [[T::ZERO; M]; STRIPS];
+                        for i in 0..M {
+                            for j in 0..STRIPS {
+                                totals[j][i] = held[i][j].reduce_sum();
+                            }
+                        }
+                        for (column, totals) in columns.iter().zip(totals) {
+                            for (output, total) in outputs.clone().zip(totals) {
+                                let to = &mut sums[column.weight + output * block];
+                                *to = if is_first { total } else { *to + total };
                             }
                         }
                     }
@@ -317,10 +329,19 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
     }
 }
 
-/// Writes or adds the lanes that a short strip has.
-#[inline(always)]
-fn write_part<T: Real>(lanes: &[T], to: &mut [T], is_first: bool) {
-    for (to, &sum) in to.iter_mut().zip(lanes) {
-        *to = if is_first { sum } else { *to + sum };
+/// Writes or adds the sums that lie within a short strip or a short line.
+#[inline(never)]
+fn write_edge<T: Real, S: Simd>(
+    sums: [Vector<T, S>; OUTPUTS],
+    outputs: usize,
+    width: usize,
+    to: &mut [T],
+    block: usize,
+    is_first: bool,
+) {
+    for (row, sums) in to.chunks_mut(block).zip(&sums[..outputs]) {
+        for (to, &sum) in row[..width].iter_mut().zip(sums.as_slice()) {
+            *to = if is_first { sum } else { *to + sum };
+        }
     }
 }
