@@ -1,6 +1,8 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use fearless_simd::Level;
+use fearless_simd::{Level, Simd};
+
+use crate::{Real, lanes};
 
 /// The instruction sets that kernels are compiled for. Each costs compile time, so SSE4.2 is left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +39,14 @@ impl InstructionSet {
     pub fn select(self) {
         assert!(self.is_available(), "this machine lacks {}", self.name());
         CURRENT.store(self as u8, Ordering::Relaxed);
+    }
+
+    /// Elements of `T` in one vector.
+    pub fn lanes<T: Real>(self) -> usize {
+        fn of<T: Real, S: Simd>(_: S) -> usize {
+            lanes::<T, S>()
+        }
+        crate::dispatch!(self, simd => of::<T, _>(simd))
     }
 
     pub fn name(self) -> &'static str {

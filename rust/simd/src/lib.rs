@@ -34,7 +34,7 @@ pub use aligned::AlignedVec;
 pub use executor::{Executor, ScopedThreads, for_each};
 pub use fearless_simd::{self, Simd, prelude};
 pub use instruction_set::InstructionSet;
-pub use matmul::{Scratch, Write, matmul, matmul_packed, multiply_panels};
+pub use matmul::{Scratch, Write, matmul, matmul_packed, matmul_packed_from, multiply_panels};
 pub use matrix::{Matrix, MatrixMut};
 pub use pack::{PANEL_VECTORS, Packed, Panels, copy_matrix, pack, panel_width};
 pub use real::{Real, Vector, lanes, load, splat, store};

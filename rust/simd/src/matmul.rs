@@ -46,7 +46,20 @@ pub fn matmul<T: Real>(
 /// [`matmul`] for a right operand that was packed beforehand.
 #[inline]
 pub fn matmul_packed<T: Real>(a: Matrix<'_, T>, b: &Packed<T>, c: MatrixMut<'_, T>, write: Write) {
-    T::multiply(Product { a, b: Right::Packed(b), c, write });
+    assert!(b.shape()[1] == c.cols, "the shapes of a product disagree");
+    matmul_packed_from(a, b, 0, c, write);
+}
+
+/// [`matmul_packed`] for as many columns of `b` as `c` has, from `first_col` on, which must start a panel.
+#[inline]
+pub fn matmul_packed_from<T: Real>(
+    a: Matrix<'_, T>,
+    b: &Packed<T>,
+    first_col: usize,
+    c: MatrixMut<'_, T>,
+    write: Write,
+) {
+    T::multiply(Product { a, b: Right::Packed(b, first_col), c, write });
 }
 
 pub struct Product<'a, T> {
@@ -57,14 +70,14 @@ pub struct Product<'a, T> {
 }
 
 enum Right<'a, T> {
-    Packed(&'a Packed<T>),
+    Packed(&'a Packed<T>, usize),
     Strided(Matrix<'a, T>, &'a mut Scratch<T>),
 }
 
 #[inline(always)]
 pub(crate) fn multiply<T: Real>(Product { a, b, mut c, write }: Product<'_, T>) {
     let b_shape = match &b {
-        Right::Packed(b) => b.shape(),
+        Right::Packed(b, first_col) => [b.shape()[0], c.cols.min(b.shape()[1].saturating_sub(*first_col))],
         Right::Strided(b, _) => b.shape(),
     };
     assert!(a.rows == c.rows && b_shape == [a.cols, c.cols], "the shapes of a product disagree");
@@ -75,7 +88,9 @@ pub(crate) fn multiply<T: Real>(Product { a, b, mut c, write }: Product<'_, T>) 
         return;
     }
     match b {
-        Right::Packed(b) => dispatch!(b.set, simd => multiply_packed(a, b.panels(simd), c, write)),
+        Right::Packed(b, first_col) => {
+            dispatch!(b.set, simd => multiply_packed(a, b.panels(simd), first_col, c, write));
+        }
         Right::Strided(b, scratch) => dispatch!(simd => multiply_strided(simd, a, b, c, write, scratch)),
     }
 }
@@ -96,10 +111,13 @@ fn block_cols<T>(depth: usize) -> usize {
 fn multiply_packed<T: Real, S: Simd>(
     a: Matrix<'_, T>,
     b: Panels<'_, T, S>,
+    first_col: usize,
     mut c: MatrixMut<'_, T>,
     write: Write,
 ) {
     let lanes = lanes::<T, S>();
+    assert!(first_col.is_multiple_of(lanes));
+    let b = b.slice_vectors(first_col / lanes..b.vectors);
     for cols in chunks(c.cols, block_cols::<T>(a.cols)) {
         let b = b.slice_vectors(cols.start / lanes..cols.end.div_ceil(lanes));
         for depth in chunks(a.cols, BLOCK_DEPTH) {

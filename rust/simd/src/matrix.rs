@@ -66,6 +66,13 @@ impl<'a, T: Copy> Matrix<'a, T> {
         &self.data[row * self.row_stride..][..self.cols]
     }
 
+    /// All the elements, row by row, if they lie that way without gaps.
+    #[inline(always)]
+    pub fn as_slice(&self) -> Option<&'a [T]> {
+        let is_contiguous = self.has_dense_rows() && (self.row_stride == self.cols || self.rows <= 1);
+        is_contiguous.then(|| &self.data[..self.rows * self.cols])
+    }
+
     #[inline(always)]
     pub fn transposed(self) -> Self {
         let Self { data, rows, cols, row_stride, col_stride } = self;

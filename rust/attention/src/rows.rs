@@ -1,0 +1,44 @@
+//! Loops over dense rows. They are inlined into a `dispatch!`, which vectorises them.
+
+use blocksparse_simd::prelude::*;
+use blocksparse_simd::{Real, lanes, load, splat};
+
+/// Multiplies each of `factors.len()` equal rows by its factor. A factor of 0 gives zeros, even for NaN.
+#[inline(always)]
+pub fn scale_rows<T: Real>(rows: &mut [T], factors: &[T]) {
+    for (row, &factor) in rows.chunks_exact_mut((rows.len() / factors.len()).max(1)).zip(factors) {
+        if factor == T::ZERO {
+            row.fill(T::ZERO);
+        } else if factor != T::ONE {
+            row.iter_mut().for_each(|value| *value *= factor);
+        }
+    }
+}
+
+/// A true division, so that a mean of equal values is that value. A total of 0 gives zeros.
+#[inline(always)]
+pub fn divide_rows<T: Real>(rows: &mut [T], totals: &[T]) {
+    for (row, &total) in rows.chunks_exact_mut((rows.len() / totals.len()).max(1)).zip(totals) {
+        if total == T::ZERO {
+            row.fill(T::ZERO);
+        } else if total != T::ONE {
+            row.iter_mut().for_each(|value| *value /= total);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn add<T: Real>(sums: &mut [T], terms: &[T]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+}
+
+#[inline(always)]
+pub fn dot<T: Real, S: Simd>(simd: S, a: &[T], b: &[T]) -> T {
+    let (a, b) = (a.chunks_exact(lanes::<T, S>()), b.chunks_exact(lanes::<T, S>()));
+    let rest: T = a.remainder().iter().zip(b.remainder()).map(|(&x, &y)| x * y).sum();
+    let mut sum = splat(simd, T::ZERO);
+    for (x, y) in a.zip(b) {
+        sum = load(simd, x).mul_add(load(simd, y), sum);
+    }
+    sum.reduce_sum() + rest
+}

@@ -1,0 +1,170 @@
+//! What forward and backward share: a chunk's scores, with ALiBi, the bias and the mask.
+
+use blocksparse_simd::{
+    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Real, Scratch, Write, copy_matrix, dispatch,
+    matmul, matmul_packed_from,
+};
+
+use crate::chunk::Chunk;
+use crate::rows::scale_rows;
+use crate::schedule::Tile;
+use crate::scores::{PerLane, Scores};
+use crate::{Normalize, Problem, TILE_QUERIES, Tensor};
+
+/// Up to this many lanes, a dot product for each beats a product that fills whole vectors.
+const FEW_LANES: usize = 2;
+
+/// A tile's rows of the queries or of the result's gradient, and their products with a chunk's keys or values.
+pub struct TileRows<T> {
+    /// Row-major, with rows of zeros up to a whole vector of lanes.
+    rows: AlignedVec<T>,
+    shape: [usize; 2],
+    transposed: Packed<T>,
+    pub products: Scores<T>,
+}
+
+impl<T: Real> TileRows<T> {
+    pub fn new() -> Self {
+        Self {
+            rows: AlignedVec::default(),
+            shape: [0, 0],
+            transposed: Packed::default(),
+            products: Scores::new(),
+        }
+    }
+
+    /// Copies `source`, each row times its factor. A factor of 0 gives zeros, even for NaN.
+    pub fn load(&mut self, source: Matrix<'_, T>, factors: &PerLane<T>) {
+        let [len, width] = source.shape();
+        let padded = len.next_multiple_of(self.products.vector);
+        self.shape = [len, width];
+        self.products.start_tile(len);
+        let (rows, padding) = self.rows.reuse(padded * width).split_at_mut(len * width);
+        dispatch!(self.products.set, simd => {
+            copy_matrix(simd, source, MatrixMut::row_major(rows, [len, width]));
+            scale_rows(rows, &factors[..len]);
+        });
+        if len > FEW_LANES {
+            padding.fill(T::ZERO);
+            self.transposed.repack(Matrix::row_major(&self.rows, [padded, width]).transposed());
+        }
+    }
+
+    pub fn row(&self, lane: usize) -> &[T] {
+        &self.rows[lane * self.shape[1]..][..self.shape[1]]
+    }
+
+    /// The rows of the chunk's lanes.
+    pub fn matrix(&self, chunk: &Chunk) -> Matrix<'_, T> {
+        Matrix::row_major(&self.rows, self.shape).slice_rows(chunk.lanes.clone())
+    }
+
+    /// Fills `products` with `keys` times the transposed rows.
+    pub fn multiply(&mut self, keys: Matrix<'_, T>, chunk: &Chunk, scratch: &mut Scratch<T>) {
+        if self.shape[0] > FEW_LANES {
+            let products = self.products.matrix_mut(chunk.len, self.products.whole_vectors(chunk));
+            matmul_packed_from(keys, &self.transposed, chunk.lanes.start, products, Write::Overwrite);
+        } else {
+            let rows = Matrix::row_major(&self.rows, self.shape).transposed();
+            matmul(
+                keys,
+                rows,
+                self.products.matrix_mut(chunk.len, 0..self.shape[0]),
+                Write::Overwrite,
+                scratch,
+            );
+        }
+    }
+
+    /// The lanes in a panel of the packed rows.
+    pub fn panel(&self) -> usize {
+        PANEL_VECTORS * self.products.vector
+    }
+}
+
+/// One thread's means of making scores.
+pub struct Scorer<T> {
+    /// The scaled queries, whose products are the scores.
+    pub queries: TileRows<T>,
+    bias: AlignedVec<T>,
+}
+
+impl<T: Real> Scorer<T> {
+    pub fn new() -> Self {
+        Self { queries: TileRows::new(), bias: AlignedVec::default() }
+    }
+
+    /// Leaves the chunk's scores in `queries.products`. Masked ones are those that give no weight.
+    pub fn score(
+        &mut self,
+        problem: &Problem<'_, T>,
+        tile: &Tile<'_>,
+        chunk: &Chunk,
+        keys: Matrix<'_, T>,
+        scratch: &mut Scratch<T>,
+    ) {
+        self.queries.multiply(keys, chunk, scratch);
+        if let Some(slopes) = problem.alibi {
+            self.subtract_alibi(slopes, tile, chunk);
+        }
+        if let Some(bias) = &problem.bias {
+            self.add_bias(bias, tile, chunk);
+        }
+        let hidden = if problem.normalize == Normalize::Softmax { T::neg_infinity() } else { T::ZERO };
+        self.queries.products.mask(chunk, hidden);
+    }
+
+    fn subtract_alibi(&mut self, of_heads: &[T], tile: &Tile<'_>, chunk: &Chunk) {
+        let scores = &mut self.queries.products;
+        let mut slopes = [T::ZERO; TILE_QUERIES];
+        chunk.lanes.clone().for_each(|lane| slopes[lane] = of_heads[tile.lane(lane).0]);
+        let (lanes, distances) = (scores.whole_vectors(chunk), Distances::<T>::new(tile));
+        dispatch!(scores.set, _simd => {
+            for (slot, row) in chunk.slots().zip(scores.rows(0..chunk.len)) {
+                let distances = distances.to(slot, lanes.clone());
+                for ((score, &slope), distance) in row[lanes.clone()].iter_mut().zip(&slopes[lanes.clone()]).zip(distances) {
+                    *score -= slope * distance;
+                }
+            }
+        });
+    }
+
+    fn add_bias(&mut self, bias: &Tensor<'_, T>, tile: &Tile<'_>, chunk: &Chunk) {
+        let (scores, lanes) = (&mut self.queries.products, chunk.lanes.clone());
+        let by_key = tile.rows_of(bias).slice_rows(lanes.clone()).transposed();
+        let gathered = self.bias.reuse(chunk.len * lanes.len());
+        dispatch!(scores.set, simd => {
+            for (slots, rows) in chunk.pieces() {
+                let target = MatrixMut::row_major(&mut gathered[rows.start * lanes.len()..], [rows.len(), lanes.len()]);
+                copy_matrix(simd, by_key.slice_rows(slots), target);
+            }
+            for (row, terms) in scores.rows(0..chunk.len).zip(gathered.chunks_exact(lanes.len())) {
+                row[lanes.clone()].iter_mut().zip(terms).for_each(|(score, &term)| *score += term);
+            }
+        });
+    }
+}
+
+/// How far a tile's lanes are from the keys.
+pub struct Distances<T> {
+    /// The slot that has the first lane's position.
+    level: i64,
+    /// Each lane's position less the first lane's.
+    steps: PerLane<T>,
+}
+
+impl<T: Real> Distances<T> {
+    pub fn new(tile: &Tile<'_>) -> Self {
+        let level = tile.query as i64 + tile.geometry.q_offset - tile.geometry.kv_offset;
+        Self {
+            level,
+            steps: std::array::from_fn(|lane| T::from_f64((tile.lane(lane).1 - tile.query) as f64)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn to(&self, slot: usize, lanes: std::ops::Range<usize>) -> impl Iterator<Item = T> {
+        let first = T::from_f64((self.level - slot as i64) as f64);
+        self.steps[lanes].iter().map(move |&step| (first + step).abs())
+    }
+}

@@ -1,0 +1,201 @@
+//! A chunk's scores, a row for each key and a lane for each query, and the vector passes over them.
+
+use std::ops::Range;
+use std::slice::ChunksExactMut;
+
+use blocksparse_simd::prelude::*;
+use blocksparse_simd::{
+    AlignedVec, InstructionSet, Matrix, MatrixMut, Real, Vector, dispatch, lanes, load, splat, store,
+};
+
+use crate::chunk::{CHUNK_KEYS, Chunk};
+use crate::exp::exp;
+use crate::{Normalize, TILE_QUERIES};
+
+/// A number for each lane of a tile.
+pub type PerLane<T> = [T; TILE_QUERIES];
+
+/// A softmax's shift follows the largest score only once that is this far ahead. Weights then stay below e^4, and
+/// the sums made so far are seldom rescaled.
+const SLACK: f64 = 4.0;
+
+/// The passes work on whole vectors. Lanes past the tile's last hold arbitrary numbers, which nothing reads back.
+pub struct Scores<T> {
+    data: AlignedVec<T>,
+    stride: usize,
+    pub set: InstructionSet,
+    /// Lanes in a vector.
+    pub vector: usize,
+}
+
+impl<T: Real> Scores<T> {
+    pub fn new() -> Self {
+        let set = InstructionSet::current();
+        Self { data: AlignedVec::default(), stride: 0, set, vector: set.lanes::<T>() }
+    }
+
+    pub fn start_tile(&mut self, tile_lanes: usize) {
+        // An odd number of cache lines from row to row spreads a column over all the sets of the cache.
+        let (width, line) = (tile_lanes.next_multiple_of(self.vector), 64 / size_of::<T>());
+        self.stride = if width.is_multiple_of(4 * line) { width + line } else { width };
+        self.data.reuse(CHUNK_KEYS * self.stride);
+    }
+
+    #[inline(always)]
+    pub fn whole_vectors(&self, chunk: &Chunk) -> Range<usize> {
+        chunk.lanes.start..(chunk.lanes.end + self.vector - 1) & !(self.vector - 1)
+    }
+
+    /// The chunk's rows and lanes.
+    pub fn matrix(&self, chunk: &Chunk) -> Matrix<'_, T> {
+        Matrix::new(&self.data[chunk.lanes.start..], [chunk.len, chunk.lanes.len()], [self.stride, 1])
+    }
+
+    pub fn matrix_mut(&mut self, rows: usize, lanes: Range<usize>) -> MatrixMut<'_, T> {
+        MatrixMut::new(&mut self.data[lanes.start..], [rows, lanes.len()], self.stride)
+    }
+
+    #[inline(always)]
+    pub fn rows(&mut self, rows: Range<usize>) -> ChunksExactMut<'_, T> {
+        self.data[rows.start * self.stride..rows.end * self.stride].chunks_exact_mut(self.stride)
+    }
+
+    /// Sets the entries that their lane does not see to `value`.
+    pub fn mask(&mut self, chunk: &Chunk, value: T) {
+        if !chunk.masks.is_empty() {
+            dispatch!(self.set, simd => self.mask_with(simd, chunk, value));
+        }
+    }
+
+    #[inline(always)]
+    fn mask_with<S: Simd>(&mut self, simd: S, chunk: &Chunk, value: T) {
+        let all = (1 << lanes::<T, S>()) - 1;
+        for span in &chunk.masks {
+            for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
+                let bits = (span.lanes >> lane) & all;
+                if bits != all {
+                    let sees = <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, bits);
+                    for row in self.rows(span.keys.clone()) {
+                        store::<T, S>(
+                            sees.select(load(simd, &row[lane..]), splat(simd, value)),
+                            &mut row[lane..],
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    /// One step of the online softmax: scores become `exp(score - shift)` and are added to `total`. Returns the
+    /// factors by which earlier sums must shrink, if any lane's shift has moved.
+    pub fn softmax(
+        &mut self,
+        chunk: &Chunk,
+        shift: &mut PerLane<T>,
+        total: &mut PerLane<T>,
+    ) -> Option<PerLane<T>> {
+        dispatch!(self.set, simd => self.softmax_with(simd, chunk, shift, total))
+    }
+
+    #[inline(always)]
+    fn softmax_with<S: Simd>(
+        &mut self,
+        simd: S,
+        chunk: &Chunk,
+        shifts: &mut PerLane<T>,
+        totals: &mut PerLane<T>,
+    ) -> Option<PerLane<T>> {
+        let mut factors = None;
+        for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
+            let (mut shift, mut total) = (load(simd, &shifts[lane..]), load(simd, &totals[lane..]));
+            // Two maxima in turn hide each other's latency. A NaN that `max` drops still reaches the total.
+            let mut largest = [shift; 2];
+            for row in self.rows(0..chunk.len) {
+                largest = [largest[1], largest[0].max(load(simd, &row[lane..]))];
+            }
+            let largest = largest[0].max(largest[1]);
+            let moves = largest.simd_gt(shift + T::from_f64(SLACK));
+            if moves.any_true() {
+                let moved = moves.select(largest, shift);
+                let factor = exp::<T, S>(shift - moved);
+                (shift, total) = (moved, total * factor);
+                store::<T, S>(factor, &mut factors.get_or_insert([T::ONE; TILE_QUERIES])[lane..]);
+                store::<T, S>(shift, &mut shifts[lane..]);
+            }
+            let mut sum = splat(simd, T::ZERO);
+            for row in self.rows(0..chunk.len) {
+                let weight = exp::<T, S>(load(simd, &row[lane..]) - shift);
+                store::<T, S>(weight, &mut row[lane..]);
+                sum += weight;
+            }
+            store::<T, S>(total + sum, &mut totals[lane..]);
+        }
+        factors
+    }
+
+    pub fn add_magnitudes(&mut self, chunk: &Chunk, totals: &mut PerLane<T>) {
+        dispatch!(self.set, simd => self.add_magnitudes_with(simd, chunk, totals));
+    }
+
+    #[inline(always)]
+    fn add_magnitudes_with<S: Simd>(&mut self, simd: S, chunk: &Chunk, totals: &mut PerLane<T>) {
+        for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
+            let mut sum = splat(simd, T::ZERO);
+            for row in self.rows(0..chunk.len) {
+                sum += load(simd, &row[lane..]).abs();
+            }
+            store::<T, S>(load(simd, &totals[lane..]) + sum, &mut totals[lane..]);
+        }
+    }
+
+    /// Turns these scores into weights (not yet divided by the total), and `grads`, the gradients of those weights,
+    /// into the gradients of the scores. `pull` is minus the gradient of the total.
+    pub fn differentiate(
+        &mut self,
+        grads: &mut Self,
+        chunk: &Chunk,
+        normalize: Normalize,
+        shift: &PerLane<T>,
+        pull: &PerLane<T>,
+    ) {
+        match normalize {
+            Normalize::Softmax => {
+                dispatch!(self.set, simd => self.differentiate_softmax(simd, grads, chunk, shift, pull))
+            }
+            Normalize::L1 => dispatch!(self.set, simd => self.differentiate_l1(simd, grads, chunk, pull)),
+            Normalize::None => {}
+        }
+    }
+
+    #[inline(always)]
+    fn differentiate_softmax<S: Simd>(
+        &mut self,
+        simd: S,
+        grads: &mut Self,
+        chunk: &Chunk,
+        shifts: &PerLane<T>,
+        pulls: &PerLane<T>,
+    ) {
+        for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
+            let (shift, pull) = (load(simd, &shifts[lane..]), load(simd, &pulls[lane..]));
+            for (row, grad) in self.rows(0..chunk.len).zip(grads.rows(0..chunk.len)) {
+                let weight = exp::<T, S>(load(simd, &row[lane..]) - shift);
+                store::<T, S>(weight, &mut row[lane..]);
+                store::<T, S>(weight * (load(simd, &grad[lane..]) - pull), &mut grad[lane..]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn differentiate_l1<S: Simd>(&mut self, simd: S, grads: &mut Self, chunk: &Chunk, pulls: &PerLane<T>) {
+        let zero = splat(simd, T::ZERO);
+        for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
+            let pull = load(simd, &pulls[lane..]);
+            for (row, grad) in self.rows(0..chunk.len).zip(grads.rows(0..chunk.len)) {
+                let score = load(simd, &row[lane..]);
+                let signed = score.simd_gt(zero).select(pull, score.simd_lt(zero).select(-pull, zero));
+                store::<T, S>(load(simd, &grad[lane..]) - signed, &mut grad[lane..]);
+            }
+        }
+    }
+}
