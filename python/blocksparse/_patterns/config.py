@@ -3,6 +3,7 @@
 from typing import Self, SupportsIndex
 
 from .._native import patterns as native
+from . import pictures
 from .arguments import whole
 from .pattern1d import BlockPattern1d
 from .pattern2d import BlockPattern2d
@@ -50,6 +51,9 @@ class BlockSparseConfig(Value):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(latent={self._latent!r}, time={self._time!r})"
+
+    def _repr_svg_(self) -> str:
+        return pictures.as_svg([("latent: ", self._latent._core), ("time: ", self._time._core)])
 
     def _hold(self, latent: BlockPattern1d, time: BlockPattern2d) -> None:
         self._fill(_latent=latent, _time=time, _json=f'{{"latent":{latent._json},"time":{time._json}}}')

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch.nn.attention.flex_attention import BlockMask
 
 from .._native import patterns as native
-from .tensors import Device, blank
+from .tensors import Device, check_fits
 
 # Flex attention computes positions in int32.
 _LARGEST_BLOCK = 2**31 - 1
@@ -23,8 +23,8 @@ def block_mask(
         raise ValueError(f"q_len={q_len} and kv_len={kv_len} must be below 2**31 for flex attention")
     size = min(pattern.block_size(), _LARGEST_BLOCK)
     rows, cols = -(-q_len // size), -(-kv_len // size)
-    # A BlockMask has four int32 tables of this shape.
-    tiles = blank({"query blocks": rows, "key blocks": cols}, torch.complex128)
+    check_fits({"query blocks": rows, "key blocks": cols}, 4 * torch.int32.itemsize)  # The four tables.
+    tiles = np.zeros((rows, cols), np.bool)
     pattern.paint(tiles, 1)
 
     # Compiled flex attention skips `mask_mod` in full tiles. A tile cut by the edge counts as partial.
@@ -58,6 +58,6 @@ def _block_lists(tiles: NDArray[np.bool], device: Device) -> tuple[torch.Tensor,
     """Each row's number of tiles, and its columns with the active ones first."""
     counts = tiles.sum(axis=1, dtype=np.int32)
     columns = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32, order="C")
-    return torch.as_tensor(counts[None, None], device=device), torch.as_tensor(
-        columns[None, None], device=device
-    )
+    return torch.as_tensor(counts, device=device)[None, None], torch.as_tensor(columns, device=device)[
+        None, None
+    ]

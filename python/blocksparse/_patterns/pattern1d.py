@@ -8,7 +8,7 @@ import torch
 
 from .._native import patterns as native
 from .arguments import index_list, length, share_of, to_numpy, whole
-from .tensors import Device, blank, check_fits
+from .tensors import Device, check_fits, painted
 from .value import Pattern
 
 
@@ -57,16 +57,14 @@ class BlockPattern1d(Pattern[native.Pattern1d]):
     ) -> torch.Tensor:
         """A fresh `[1, 1, 1, elements]` tensor of 1 and 0, of the default float dtype unless one is given."""
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        mask = blank({"elements": length("elements", elements)}, dtype)
-        self._core.paint(mask)
-        return torch.as_tensor(mask[None, None, None], dtype=dtype, device=device)
+        return painted(self, {"elements": elements}, True, device, dtype)[None, None, None]
 
     def indices(self, elements: SupportsIndex, device: Device = None) -> torch.Tensor:
         """The int64 positions of the active elements among the first `elements`, ascending."""
         starts, ends = self._core.element_runs(length("elements", elements)).view(np.int64).T
         sizes = ends - starts
         count = int(sizes.sum())
-        check_fits({"active elements": count}, torch.int64)
+        check_fits({"active elements": count}, torch.int64.itemsize)
         positions = np.arange(count, dtype=np.int64)
         positions += np.repeat(ends - sizes.cumsum(), sizes)
         return torch.as_tensor(positions, device=device)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._native import patterns as native
 from .arguments import check_count, index_list, length, pair_list, to_numpy, whole
-from .tensors import Device, blank
+from .tensors import Device, painted
 from .value import Pattern
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class BlockPattern2d(Pattern[native.Pattern2d]):
 
     @classmethod
     def random(cls, block_size: SupportsIndex, per_row: SupportsIndex, seed: SupportsIndex) -> Self:
-        """`min(per_row, row + 1)` distinct columns `<= row`, fixed by the seed and the row in every release."""
+        """`min(per_row, row + 1)` distinct columns `<= row`, fixed for good by the seed and the row."""
         size = whole("block_size", block_size)
         return cls._wrap(native.Pattern2d.random(size, whole("per_row", per_row), whole("seed", seed)))
 
@@ -105,10 +105,9 @@ class BlockPattern2d(Pattern[native.Pattern2d]):
         self, rows: SupportsIndex, cols: SupportsIndex | None = None, device: Device = None
     ) -> torch.Tensor:
         """A boolean `[rows, cols]` tensor with one entry for each tile; square by default."""
-        sizes = {"rows": length("rows", rows), "cols": length("cols", rows if cols is None else cols)}
-        grid = blank(sizes, torch.bool)
-        self._core.paint(grid, 1)
-        return torch.as_tensor(grid, device=device)
+        return painted(
+            self, {"rows": rows, "cols": rows if cols is None else cols}, False, device, torch.bool
+        )
 
     def mask(
         self,
@@ -122,10 +121,8 @@ class BlockPattern2d(Pattern[native.Pattern2d]):
 
         It is boolean by default because torch's attention adds a float mask to the scores.
         """
-        kv_len = q_len if kv_len is None else kv_len
-        mask = blank({"q_len": length("q_len", q_len), "kv_len": length("kv_len", kv_len)}, dtype)
-        self._core.paint(mask, self._block_size)
-        return torch.as_tensor(mask[None, None], dtype=dtype, device=device)
+        sizes = {"q_len": q_len, "kv_len": q_len if kv_len is None else kv_len}
+        return painted(self, sizes, True, device, dtype)[None, None]
 
     def density(self, total_blocks: SupportsIndex) -> float:
         """The share of tiles that are on in a square of that many blocks a side; 0 for an empty one."""

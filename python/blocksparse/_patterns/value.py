@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._native import patterns as native
-from . import files
+from . import files, pictures
 from .errors import PatternError
 
 
@@ -164,6 +164,9 @@ class Pattern(Value, Generic[Core]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._core.describe(8)})"
+
+    def _repr_svg_(self) -> str:
+        return pictures.as_svg([("", self._core)])
 
 
 def _plain(value: object) -> object:

@@ -1,6 +1,6 @@
 //! Patterns. The Python classes check the types of their arguments and wrap these.
 
-use blocksparse_patterns::{self as core, Operator, Rule, json, limits};
+use blocksparse_patterns::{self as core, Operator, Rule, Run, json, limits};
 use numpy::ndarray::Array2;
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyReadonlyArray1, PyReadwriteArray1, PyReadwriteArray2};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
@@ -61,6 +61,10 @@ fn describe(pattern: &impl std::fmt::Display, most_items: Option<u16>) -> String
     most_items.map_or_else(|| pattern.to_string(), |most| format!("{pattern:.*}", usize::from(most)))
 }
 
+fn run_table(py: Python<'_>, runs: Vec<Run>) -> Bound<'_, PyArray2<u64>> {
+    Array2::from(Vec::from_iter(runs.into_iter().map(|run| [run.start, run.end]))).into_pyarray(py)
+}
+
 fn copy<T: Copy>(items: &[T]) -> core::Result<Vec<T>> {
     let mut owned = Vec::new();
     owned.try_reserve_exact(items.len())?;
@@ -103,6 +107,14 @@ impl Pattern1d {
         self.0.is_sparse()
     }
 
+    fn is_list(&self) -> bool {
+        self.0.is_sparse()
+    }
+
+    fn largest_index(&self) -> Option<u64> {
+        self.0.largest_index()
+    }
+
     fn contains(&self, block: u64) -> bool {
         self.0.contains(block)
     }
@@ -112,12 +124,15 @@ impl Pattern1d {
     }
 
     fn element_runs<'py>(&self, py: Python<'py>, length: u64) -> Bound<'py, PyArray2<u64>> {
-        let runs: Vec<_> = self.0.element_runs(length).into_iter().map(|run| [run.start, run.end]).collect();
-        Array2::from(runs).into_pyarray(py)
+        run_table(py, self.0.element_runs(length))
     }
 
-    fn paint(&self, mut mask: PyReadwriteArray1<'_, bool>) -> Result<()> {
-        self.0.paint(mask.as_slice_mut()?);
+    fn block_runs<'py>(&self, py: Python<'py>, blocks: u64) -> Bound<'py, PyArray2<u64>> {
+        run_table(py, self.0.runs(blocks))
+    }
+
+    fn paint(&self, mut mask: PyReadwriteArray1<'_, bool>, scale: u64) -> Result<()> {
+        self.0.paint(mask.as_slice_mut()?, scale);
         Ok(())
     }
 }
@@ -200,6 +215,14 @@ impl Pattern2d {
 
     fn is_sparse(&self) -> bool {
         self.0.is_sparse()
+    }
+
+    fn is_list(&self) -> bool {
+        self.0.is_list()
+    }
+
+    fn largest_index(&self) -> Option<u64> {
+        self.0.largest_index()
     }
 
     fn contains(&self, row: u64, col: u64) -> bool {

@@ -47,18 +47,27 @@ impl Pattern1d {
         Ok(Self { block_size: self.block_size, active_blocks })
     }
 
-    /// The runs of active elements, not blocks, on an axis of `length` elements.
-    pub fn element_runs(&self, length: u64) -> Vec<Run> {
-        let Some(blocks) = &self.active_blocks else { return Vec::from_iter(runs::first(length)) };
-        let mut elements = Vec::new();
-        for &block in blocks.between(0, length.div_ceil(self.block_size)) {
-            runs::push(&mut elements, runs::enlarge(&(block..block + 1), self.block_size, length));
-        }
-        elements
+    /// The largest listed block.
+    pub fn largest_index(&self) -> Option<u64> {
+        self.active_blocks.as_ref()?.items().last().copied()
     }
 
-    /// Sets the active elements of `mask` and leaves the others.
-    pub fn paint(&self, mask: &mut [bool]) {
-        runs::paint(&self.element_runs(mask.len() as u64), 1, mask);
+    /// The runs of active blocks among the first `blocks`.
+    pub fn runs(&self, blocks: u64) -> Vec<Run> {
+        let Some(active) = &self.active_blocks else { return Vec::from_iter(runs::first(blocks)) };
+        let mut runs = Vec::new();
+        runs::push_each(&mut runs, active.between(0, blocks).iter().copied());
+        runs
+    }
+
+    /// The runs of active elements on an axis of `length` elements.
+    pub fn element_runs(&self, length: u64) -> Vec<Run> {
+        let blocks = self.runs(length.div_ceil(self.block_size));
+        blocks.iter().map(|run| runs::enlarge(run, self.block_size, length)).collect()
+    }
+
+    /// Draws each active block as `scale` elements into a cleared `mask`.
+    pub fn paint(&self, mask: &mut [bool], scale: u64) {
+        runs::paint(&self.runs((mask.len() as u64).div_ceil(scale.max(1))), scale, mask);
     }
 }

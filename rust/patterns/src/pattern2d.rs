@@ -40,6 +40,16 @@ impl Pattern2d {
         !matches!(self.rule.kind(), Kind::Dense)
     }
 
+    /// Whether this is an explicit list of pairs.
+    pub fn is_list(&self) -> bool {
+        matches!(self.rule.kind(), Kind::Pairs(_))
+    }
+
+    /// The largest row or column that the pattern lists anywhere.
+    pub fn largest_index(&self) -> Option<u64> {
+        self.rule.largest_index()
+    }
+
     pub fn contains(&self, row: u64, col: u64) -> bool {
         self.rule.contains(row, col)
     }

@@ -177,6 +177,14 @@ impl Rule {
         }
     }
 
+    pub(crate) fn largest_index(&self) -> Option<u64> {
+        match self.kind() {
+            Kind::Pairs(pairs) => pairs.items().as_flattened().iter().max().copied(),
+            Kind::Columns(indices) | Kind::Rows(indices) => indices.items().last().copied(),
+            kind => kind.operands().iter().filter_map(Rule::largest_index).max(),
+        }
+    }
+
     pub(crate) fn kind(&self) -> &Kind {
         &self.0.kind
     }

@@ -16,6 +16,11 @@ pub fn push(runs: &mut Vec<Run>, run: Run) {
     }
 }
 
+/// Adds single columns, which come from inside a run and so are not `u64::MAX`.
+pub fn push_each(runs: &mut Vec<Run>, ascending: impl Iterator<Item = u64>) {
+    ascending.for_each(|col| push(runs, col..col + 1));
+}
+
 /// Makes room for `more` runs in a row, or refuses before any of them is made.
 pub fn reserve(runs: &mut Vec<Run>, more: u64) -> Result<()> {
     limits::check("blocks in one row", more.saturating_add(runs.len() as u64), MAX_ENTRIES)?;

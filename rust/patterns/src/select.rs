@@ -30,13 +30,13 @@ impl Rule {
             }
             Kind::Columns(ref columns) => {
                 for span in within {
-                    push_columns(columns.between(span.start, span.end).iter().copied(), out);
+                    runs::push_each(out, columns.between(span.start, span.end).iter().copied());
                 }
             }
             Kind::Pairs(ref pairs) => {
                 for span in within {
                     let tiles = pairs.between([row, span.start], [row, span.end]);
-                    push_columns(tiles.iter().map(|&[_, col]| col), out);
+                    runs::push_each(out, tiles.iter().map(|&[_, col]| col));
                 }
             }
             Kind::Strided { stride, offset } => {
@@ -101,11 +101,6 @@ fn clip(run: Run, within: &[Run], out: &mut Vec<Run>) {
     }
 }
 
-/// The columns come from inside a run, so none is `u64::MAX`.
-fn push_columns(ascending: impl Iterator<Item = u64>, out: &mut Vec<Run>) {
-    ascending.for_each(|col| runs::push(out, col..col + 1));
-}
-
 /// How many of `offset`, `offset + stride`, ... are below `end`.
 fn steps_below(end: u64, stride: u64, offset: u64) -> u64 {
     end.saturating_sub(offset).div_ceil(stride)
@@ -116,9 +111,9 @@ fn draw(shuffle: &Shuffle, per_row: u64, candidates: &[Run], out: &mut Vec<Run>)
     let width = runs::count(candidates);
     runs::reserve(out, width.min(per_row))?;
     if width <= per_row {
-        push_columns(
-            candidates.iter().cloned().flatten().filter(|&col| shuffle.place_of(col) < per_row),
+        runs::push_each(
             out,
+            candidates.iter().cloned().flatten().filter(|&col| shuffle.place_of(col) < per_row),
         );
     } else {
         let mut columns: Vec<_> = (0..per_row).map(|place| shuffle.column_at(place)).collect();
