@@ -1,0 +1,112 @@
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from blocksparse import PatternError, deepspeed
+
+# Configs with the layouts that DeepSpeed's own classes gave for them in February 2025.
+CASES = json.loads(Path(__file__).with_name("deepspeed_layouts.json").read_text())
+
+
+def drawn(pattern, blocks):
+    return ["".join("01"[on] for on in row) for row in pattern.grid(blocks).tolist()]
+
+
+@pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
+def test_layouts_are_deepspeeds(case):
+    config = case["config"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patterns = deepspeed.load(config, heads=case["heads"], seq_len=case["seq_len"])
+    assert [drawn(pattern, len(case["layout"][0])) for pattern in patterns] == case["layout"]
+    assert {pattern.block_size for pattern in patterns} == {config.get("block", 16)}
+    was_ignored = config.get("mode") == "bslongformer" and "attention" in config
+    assert ["JSON reader ignored" in str(warning.message) for warning in caught] == [True] * was_ignored
+
+
+def test_a_file_a_whole_config_and_a_section_agree(tmp_path):
+    section = {"mode": "bslongformer", "block": 8.0, "unknown": 1, "num_local_blocks": "unused"}
+    whole = {"train_batch_size": 8, "sparse_attention": section}
+    (tmp_path / "ds.json").write_text(json.dumps(whole), encoding="utf-16")
+    loaded = [
+        deepspeed.load(config, heads=3, seq_len=64) for config in (section, whole, tmp_path / "ds.json")
+    ]
+    assert loaded[0] == loaded[1] == loaded[2] == [loaded[0][0]] * 3
+
+
+@pytest.mark.parametrize("mode", ["variable", "bigbird"])
+def test_random_blocks_warn_and_follow_the_seed(mode):
+    def load(seed=0, **options):
+        with pytest.warns(UserWarning, match="master_layout"):
+            config = {"mode": mode, "num_random_blocks": 3, **options}
+            return [p.grid(40) for p in deepspeed.load(config, heads=2, seq_len=640, seed=seed)]
+
+    plain = deepspeed.load({"mode": mode}, heads=1, seq_len=640)[0].grid(40)
+    first, second = load()
+    assert torch.equal(first, second) and torch.equal(first, load()[0]) and (first >= plain).all()
+    added = first & ~plain
+    assert added.sum(1).max() == 3 and added.triu(1).any() and added.tril(-1).any()
+    assert not torch.equal(first, load(seed=1)[0])
+    assert not torch.equal(*load(different_layout_per_head=True))
+
+
+def test_unidirectional_bigbird_draws_from_the_past():
+    config = {"mode": "bigbird", "attention": "unidirectional", "num_random_blocks": 6}
+    with pytest.warns(UserWarning):
+        grid = deepspeed.load(config, heads=1, seq_len=320)[0].grid(20)
+    assert not grid.triu(1).any() and (grid.sum(1) >= torch.arange(1, 21).clamp(max=6)).all()
+
+
+def test_long_layouts_stay_small():
+    (pattern,) = deepspeed.load({"attention": "unidirectional"}, heads=1, seq_len=2**18)
+    assert len(pattern.to_json()) < 50_000 and pattern.iter_cols(9, 2**14) == [3, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"train_batch_size": 8}, 'no "sparse_attention" section'),
+        ({"sparse_attention": None}, "sparse_attention: expected an object"),
+        ({"sparse_attention": {"mode": "sliding"}}, "sparse_attention.mode: 'sliding' is unknown"),
+        ({"attention": "causal"}, "attention: 'causal'"),
+        ({"block": 0}, "block: 0"),
+        ({"block": "auto"}, "block: 'auto'"),
+        ({"block": 48}, "seq_len=128 is not a multiple"),
+        ({"different_layout_per_head": "false"}, "true or false"),
+        ({"num_global_blocks": 3}, "must divide"),
+        ({"num_different_global_patterns": 5, "different_layout_per_head": True}, "at most"),
+        ({"num_different_global_patterns": 2}, "needs different_layout_per_head"),
+        ({"horizontal_global_attention": True, "attention": "unidirectional"}, "bidirectional"),
+        ({"mode": "variable", "local_window_blocks": []}, "at least one size"),
+        ({"mode": "variable", "global_block_indices": [-1]}, "global_block_indices"),
+        ({"mode": "variable", "global_block_end_indices": [0]}, "later end"),
+        ({"mode": "bslongformer", "global_block_end_indices": [1, 2]}, "later end"),
+    ],
+)
+def test_bad_configs(config, message):
+    with pytest.raises(PatternError, match=message):
+        deepspeed.load(config, heads=2, seq_len=128)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"block": 16 // x\n}', "line 2, column 13"),
+        ('{"block":8,"block":16}', "duplicate"),
+        ("[]", "object"),
+    ],
+)
+def test_bad_files(tmp_path, text, message):
+    (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(PatternError, match=rf"ds\.json: .*{message}"):
+        deepspeed.load(tmp_path / "ds.json", heads=1, seq_len=16)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="heads=0"):
+        deepspeed.load({}, heads=0, seq_len=16)
+    with pytest.raises(TypeError, match="config=3"):
+        deepspeed.load(3, heads=1, seq_len=16)
