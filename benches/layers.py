@@ -4,15 +4,15 @@ import argparse
 import warnings
 
 import torch
-from harness import check_agreement, race, report
 from torch import nn
 
 from blocksparse import BlockPattern1d
 from blocksparse.nn import BlockSparseLinear, LatentLinear, LatentMLP
+from harness import check_agreement, race, report
 
 
 def compare(label, ours, peers, x, *, forward_target=None, train_target=None, seconds=0.25):
-    """Race `(function, parameters)` pairs forward and in training. A peer without parameters only runs forward."""
+    """Race `(function, parameters)` pairs forward and, those that have parameters, in training."""
     contenders = {"ours": ours, **peers}
     x = x.requires_grad_()
     cotangent = torch.randn_like(ours[0](x))

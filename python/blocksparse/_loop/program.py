@@ -1,0 +1,118 @@
+"""The nodes that one call needs, as a function of one step."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .nodes import Node, PrevTensorRef
+
+Values = tuple[Any, ...]
+
+
+def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`tree_map`, but quick for the tensors and tuples that most steps hold, and keeping None."""
+    if isinstance(tree, Tensor):
+        return function(tree, *others)
+    if type(tree) is tuple:
+        return tuple([map_tensors(function, *parts) for parts in zip(tree, *others, strict=True)])
+    return pytree.tree_map(lambda *leaves: None if leaves[0] is None else function(*leaves), tree, *others)
+
+
+class Program:
+    """Computes `emitted`, the targets of its references and the end from the references and `sources`."""
+
+    def __init__(
+        self,
+        nodes: Mapping[str, Node],
+        function_of: Callable[[Node], Callable[..., Any]],
+        emitted: Sequence[Node],
+        also_needed: Iterable[Node],
+        end: tuple[Node, bool] | None,
+    ) -> None:
+        self.emitted = emitted
+        self.end, self.include_eos = end or (None, True)
+        needed = _reachable(nodes, [*emitted, *also_needed, *([self.end] if self.end else [])])
+        self.refs = [node for node in needed if isinstance(node, PrevTensorRef)]
+        self.inputs = [node for node in needed if node._kind == "input"]
+        # The step index, if it is needed, comes last.
+        self.uses_step = nodes["step"] in needed
+        self._sources = self.inputs + [nodes["step"]] * self.uses_step
+        self._targets = [nodes[ref.target] for ref in self.refs]
+        self._layers = [(node, function_of(node)) for node in needed if node._kind == "layer"]
+
+    def __call__(self, states: Values, sources: Values) -> tuple[Values, Values, Any]:
+        """The next states, the emitted values and the end's value."""
+        values: dict[Node, Any] = dict(zip(self._sources, sources, strict=True))
+        values.update(zip(self.refs, states, strict=True))
+
+        def read(argument: Any) -> Any:
+            return values[argument] if isinstance(argument, Node) else pytree.tree_map(read, argument)
+
+        for node, function in self._layers:
+            try:
+                keywords = {key: read(argument) for key, argument in node._kwargs.items()}
+                values[node] = function(*map(read, node._args), **keywords)
+            except Exception as error:
+                error.add_note(f"in the loop's layer {node.name!r}")
+                raise
+        new_states = tuple([values[target] for target in self._targets])
+        for ref, old, new in zip(self.refs, states, new_states, strict=True):
+            if not _is_alike(old, new):
+                raise ValueError(
+                    f"{ref.target!r} is {_describe(new)}, but the initial value of {ref.name!r} is "
+                    f"{_describe(old)}; give initial the target's nesting, shape, dtype and device"
+                )
+        for node in self.emitted:
+            if not _holds_tensors(values[node]):
+                raise TypeError(
+                    f"{node.name!r} is an output, so it must hold tensors, not {_describe(values[node])}"
+                )
+        return new_states, tuple([values[node] for node in self.emitted]), self.end and values[self.end]
+
+
+def _reachable(nodes: Mapping[str, Node], roots: list[Node]) -> list[Node]:
+    """The roots and all that they depend on, through references too, in order of definition."""
+    seen, waiting = set(roots), list(roots)
+    while waiting:
+        node = waiting.pop()
+        for name in node.dependencies:
+            if name not in nodes:
+                raise ValueError(
+                    f"{node.name!r} refers to {name!r}, which is not defined; add that layer, or retarget"
+                )
+            if nodes[name] not in seen:
+                seen.add(nodes[name])
+                waiting.append(nodes[name])
+    return [node for node in nodes.values() if node in seen]
+
+
+def _holds_tensors(tree: Any) -> bool:
+    return isinstance(tree, Tensor) or all(
+        isinstance(leaf, Tensor | None) for leaf in pytree.tree_leaves(tree)
+    )
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor):
+        return isinstance(new, Tensor) and (old.shape, old.dtype, old.device) == (
+            new.shape,
+            new.dtype,
+            new.device,
+        )
+    if type(old) is tuple:
+        return type(new) is tuple and len(old) == len(new) and all(map(_is_alike, old, new))
+    try:
+        return all(pytree.tree_leaves(pytree.tree_map(_is_alike, old, new)))
+    except ValueError:
+        return False
+
+
+def _describe(tree: Any) -> str:
+    def describe(leaf: Any) -> str:
+        if not isinstance(leaf, Tensor):
+            return type(leaf).__name__
+        return f"{leaf.dtype} {list(leaf.shape)}{'' if leaf.is_cpu else f' on {leaf.device}'}"
+
+    return str(pytree.tree_map(describe, tree)).replace("'", "")
