@@ -111,6 +111,9 @@ class _Section:
         return [_MODES[self.mode](self, 0)] * heads
 
     def caveats(self) -> Iterable[str]:
+        for key in self.values:
+            if key not in _DEFAULTS and (meant := str(key).strip().lower()) in _DEFAULTS:
+                yield f'The key "{key}" is ignored, as it was by DeepSpeed. Did you mean "{meant}"?'
         if self.mode in ("variable", "bigbird") and self.number("num_random_blocks"):
             yield (
                 "DeepSpeed drew its random blocks from an unseeded generator, so these are not the ones "

@@ -60,6 +60,11 @@ def test_unidirectional_bigbird_draws_from_the_past():
     assert not grid.triu(1).any() and (grid.sum(1) >= torch.arange(1, 21).clamp(max=6)).all()
 
 
+def test_a_key_in_other_letter_case_is_ignored_aloud():
+    with pytest.warns(UserWarning, match='Did you mean "block"'):
+        assert deepspeed.load({"mode": "dense", "Block": 8}, heads=1, seq_len=16)[0].block_size == 16
+
+
 def test_long_layouts_stay_small():
     (pattern,) = deepspeed.load({"attention": "unidirectional"}, heads=1, seq_len=2**18)
     assert len(pattern.to_json()) < 50_000 and pattern.iter_cols(9, 2**14) == [3, 7, 8, 9]

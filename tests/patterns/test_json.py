@@ -78,6 +78,8 @@ REJECTED = {
     "rule in 1-D": (L, '{"block_size":4,"active_blocks":{"full":{}}}', "list of block indices"),
     "trailing comma": (L, '{"block_size":4,}', "trailing comma"),
     "comment": (L, '{"block_size":4 // four\n}', "no comments"),
+    "Markdown fence": (L, '```json\n{"block_size":4}\n```', "Markdown fence"),
+    "infinity": (L, '{"block_size":Infinity}', "no Infinity"),
     "single quotes": (L, "{'block_size':4}", "double quotes"),
     "Python's None": (L, '{"block_size":4,"active_blocks":None}', "written null"),
     "non-breaking space": (L, '{"block_size":\xa04}', "non-breaking"),

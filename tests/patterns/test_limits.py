@@ -67,6 +67,7 @@ def test_union_of_thousands():
         lambda: L.dense(1).indices(10**12),
         lambda: L.from_blocks(1, range(10**12)),
         lambda: L.from_blocks(1, range(10**30)),
+        lambda: L.from_dict({"block_size": 1, "active_blocks": range(10**12)}),
     ],
 )
 def test_huge_results_are_refused(call):

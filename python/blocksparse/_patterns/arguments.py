@@ -35,7 +35,7 @@ def length(name: str, value: SupportsIndex) -> int:
 def index_list(name: str, values: Iterable[SupportsIndex]) -> NDArray[np.uint64]:
     array = _integer_array(name, values, ())
     if array is None:
-        items = _items(name, values)
+        items = items_of(name, values)
         array = _plain_ints(items)
     if array is None:
         array = np.array([whole(f"{name}[{at}]", item) for at, item in enumerate(items)], np.uint64)
@@ -46,7 +46,7 @@ def pair_list(name: str, values: Iterable[Iterable[SupportsIndex]]) -> NDArray[n
     """Row, column, row, column, and so on."""
     array = _integer_array(name, values, (2,))
     if array is None:
-        pairs = _items(name, values)
+        pairs = items_of(name, values)
         if set(map(type, pairs)) <= {tuple, list} and set(map(len, pairs)) <= {2}:
             array = _plain_ints(list(itertools.chain.from_iterable(pairs)))
     if array is None:
@@ -74,6 +74,18 @@ def share_of(total: int, density: float) -> int:
     return math.ceil(typed * total * (1 - 2**-48))
 
 
+def items_of(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | bytes | bytearray) or not _is_iterable(values):
+        raise TypeError(f"{name}={_brief(values)} must be a list or another iterable of block indices")
+    try:
+        check_count(name, operator.length_hint(values))
+    except OverflowError:
+        check_count(name, MAX_ENTRIES + 1)
+    items = list(itertools.islice(values, MAX_ENTRIES + 1))
+    check_count(name, len(items))
+    return items
+
+
 def check_count(name: str, count: int) -> None:
     if count > MAX_ENTRIES:
         raise PatternError(f"{name} lists more than the limit of {MAX_ENTRIES} blocks; use larger blocks")
@@ -98,18 +110,6 @@ def _pair(name: str, pair: Any) -> list[int]:
     if len(items) != 2:
         raise ValueError(f"{name}={_brief(pair)} must have two items, (row, col)")
     return [whole(f"{name}[{at}]", item) for at, item in enumerate(items)]
-
-
-def _items(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | bytearray) or not _is_iterable(values):
-        raise TypeError(f"{name}={_brief(values)} must be a list or another iterable of block indices")
-    try:
-        check_count(name, operator.length_hint(values))
-    except OverflowError:
-        check_count(name, MAX_ENTRIES + 1)
-    items = list(itertools.islice(values, MAX_ENTRIES + 1))
-    check_count(name, len(items))
-    return items
 
 
 def _is_iterable(values: Any) -> bool:

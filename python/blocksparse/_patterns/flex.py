@@ -1,6 +1,6 @@
 """Makes flex attention's `BlockMask` from a pattern's tiles, without looking at a single token."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ def block_mask(
     def in_past(batch: torch.Tensor, head: torch.Tensor, q: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
         return grid[q // size, kv // size] & (q - kv >= least_distance)
 
-    tables = {}
+    tables: dict[str, Any] = {}
     for name, chosen in {"kv": partial, "full_kv": full, "q": partial.T, "full_q": full.T}.items():
         tables[f"{name}_num_blocks"], tables[f"{name}_indices"] = _block_lists(chosen, device)
     return BlockMask(

@@ -9,6 +9,7 @@ import torch
 
 from .._native import patterns as native
 from . import files, pictures
+from .arguments import items_of
 from .errors import PatternError
 
 
@@ -175,6 +176,6 @@ def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Set | range):
-        return list(value)
+        return items_of("a list", value)
     # A string is refused by the reader with the field's path, and ignored under an unknown key.
     return f"<{type(value).__name__}>"

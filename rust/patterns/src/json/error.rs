@@ -42,6 +42,8 @@ fn hint(symbol: char) -> Option<&'static str> {
         '/' | '#' => Some("JSON has no comments"),
         '\'' | '\u{2018}'..='\u{201e}' => Some("JSON takes only straight double quotes"),
         '(' => Some("JSON writes a pair as [row, column]"),
+        '`' => Some("remove the Markdown fence around the JSON"),
+        'I' => Some("JSON has no Infinity; write a large whole number"),
         'N' => Some("JSON has no None or NaN; dense is written null"),
         '\u{a0}' | '\u{2000}'..='\u{200b}' | '\u{202f}' | '\u{feff}' => {
             Some("there is a non-breaking or invisible character here; use a plain space")

@@ -10,6 +10,9 @@ use crate::limits::MAX_DEPTH;
 use crate::rule::Cost;
 use crate::{Pattern1d, Pattern2d, Rule};
 
+/// In a longer text an error has only its line and column: finding the field's path would take seconds.
+const MOST_TRACKED_BYTES: usize = 32 << 20;
+
 pub fn read_1d(text: &str) -> Result<Pattern1d, ReadError> {
     read(text, Pattern1dVisitor)
 }
@@ -34,7 +37,10 @@ fn read<'de, V: Visitor<'de> + Copy>(text: &'de str, visitor: V) -> Result<V::Va
     Any(visitor).deserialize(&mut plain).and_then(|value| plain.end().map(|()| value)).map_err(|error| {
         // Tracking the path is slow, so it is left to a second pass that fails in the same place.
         let mut track = serde_path_to_error::Track::new();
-        let _ = Any(visitor).deserialize(serde_path_to_error::Deserializer::new(&mut parser(), &mut track));
+        if text.len() <= MOST_TRACKED_BYTES {
+            let _ =
+                Any(visitor).deserialize(serde_path_to_error::Deserializer::new(&mut parser(), &mut track));
+        }
         ReadError::new(text, &error, &track.path())
     })
 }
