@@ -9,7 +9,7 @@ from blocksparse import BlockPattern1d, BlockPattern2d, FallbackWarning, Unsuppo
 from blocksparse._native import runtime
 from blocksparse._runtime import instruction_set
 from blocksparse.nn import BlockSparseLinear, _linear_ops
-from layers.dense import assert_equals_dense, dense_forward, dense_weight, random_layer
+from layers.support import assert_equals_dense, dense_forward, dense_weight, random_layer
 
 backends = pytest.mark.parametrize("backend", ["native", "torch"])
 

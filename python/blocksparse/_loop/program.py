@@ -32,7 +32,8 @@ class Program:
         end: tuple[Node, bool] | None,
     ) -> None:
         self.emitted = emitted
-        self.end, self.include_eos = end or (None, True)
+        self.end = None if end is None else end[0]
+        self.include_eos = end is None or end[1]
         needed = _reachable(nodes, [*emitted, *also_needed, *([self.end] if self.end else [])])
         self.refs = [node for node in needed if isinstance(node, PrevTensorRef)]
         self.inputs = [node for node in needed if node._kind == "input"]

@@ -62,7 +62,8 @@ class ActiveFeatures:
         """The active part of `full` along an axis, counted from 0."""
         if self._is_one_run:
             return full if self.is_everything else full.narrow(axis, self._start, self._count)
-        return full.unflatten(axis, (-1, self._width)).index_select(axis, self._index).flatten(axis, axis + 1)
+        groups = torch.unflatten(full, axis, (-1, self._width))
+        return groups.index_select(axis, self._index).flatten(axis, axis + 1)
 
     def spread(self, compact: Tensor) -> Tensor:
         """Undo `take` on the last axis, with zeros for the inactive features."""

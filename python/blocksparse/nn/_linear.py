@@ -88,6 +88,8 @@ class BlockSparseLinear(nn.Module):
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         check_input("BlockSparseLinear", x, self.in_features, weight)
+        if weight.shape[-1] != self.block_size:
+            raise ValueError(f"weight must hold tiles of side {self.block_size}, got {tuple(weight.shape)}")
         if dtype := autocast_dtype(x):
             x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         multiply = ops.block_linear if self._uses_operator(x) else in_torch.linear
@@ -219,6 +221,10 @@ class BlockSparseLinear(nn.Module):
         for key, tensor in saved.items():
             if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
                 raise ValueError(f"the saved {key} must be a plain tensor, got {tensor!r:.60}")
+            if tensor.is_meta and not self.layout.is_meta:
+                raise ValueError(
+                    f"the saved {key} is a meta tensor, without values. Save a layer that has them."
+                )
         layout = saved.get("layout", self.layout)
         if layout.dtype not in (torch.int64, torch.int32) or layout.ndim != 2 or layout.shape[1] != 2:
             raise ValueError(

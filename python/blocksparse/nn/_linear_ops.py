@@ -53,7 +53,9 @@ def _check_layout_shape(layout: Tensor) -> None:
 def _check_product(x: Tensor, weight: Tensor, bias: Tensor | None, layout: Tensor, features: int) -> None:
     _check_layout_shape(layout)
     if weight.ndim != 3 or weight.shape != (layout.shape[0], weight.shape[1], weight.shape[1]):
-        raise ValueError(f"weight must have shape ({len(layout)}, block, block), got {_describe(weight)}")
+        raise ValueError(
+            f"weight must be ({len(layout)}, block, block) for this layout, got {_describe(weight)}"
+        )
     if x.ndim != 2 or x.dtype != weight.dtype or x.dtype not in DTYPES:
         raise ValueError(
             f"activations must be 2-D floats like the {_describe(weight)} weight, got {_describe(x)}"
@@ -92,7 +94,7 @@ def _grad_weight_on_cpu(grad: Tensor, x: Tensor, layout: Tensor, block_size: int
 
 
 def _parts(x: Tensor, layout: Tensor, block_size: int) -> tuple[Tensor, ...]:
-    return x.split(max(1, _GATHERED_NUMBERS // max(1, len(layout) * block_size)))
+    return torch.split(x, max(1, _GATHERED_NUMBERS // max(1, len(layout) * block_size)))
 
 
 def _multiply_in_torch(

@@ -49,7 +49,7 @@ def pad_to_blocks(tensor: Tensor, block: int) -> Tensor:
     """The last axis as `[blocks, block]`, with zeros after a short last block."""
     features = tensor.shape[-1]
     padded = functional.pad(tensor, (0, -features % block)) if features % block else tensor
-    return padded.unflatten(-1, (-(-features // block), block))
+    return torch.unflatten(padded, -1, (-(-features // block), block))
 
 
 def _gather(x: Tensor, blocks: Tensor, block: int) -> Tensor:

@@ -94,14 +94,14 @@ fn dot_rows<T: Real, S: Simd, const R: usize>(
             for k in k..depth {
                 for step in 0..GROUP * R {
                     let (i, row) = (step / R, step % R);
-                    tails[row][i] = tails[row][i] + weights[i][k] * x[row][k];
+                    tails[row][i] += weights[i][k] * x[row][k];
                 }
             }
         }
         for row in 0..R {
             let mut totals = tails[row];
             for i in 0..GROUP {
-                totals[i] = totals[i] + sums[row][i].reduce_sum();
+                totals[i] += sums[row][i].reduce_sum();
             }
             y[row][targets.clone()].iter_mut().zip(totals).for_each(|(to, total)| *to = total);
         }

@@ -56,7 +56,7 @@ impl<'a, T: Real> Product<'a, T> {
                 if let Some(bias) = bias {
                     let bias = &bias[part.lines.start * self.side.block..];
                     for row in &mut part.rows {
-                        dispatch!(set, _simd => row.iter_mut().zip(bias).for_each(|(y, &b)| *y = *y + b));
+                        dispatch!(set, _simd => row.iter_mut().zip(bias).for_each(|(y, &b)| *y += b));
                     }
                 }
             },

@@ -61,7 +61,7 @@ pub fn grad_weight<T: Real>(
             compute,
         );
         for other in others {
-            grad_w.iter_mut().zip(other).for_each(|(sum, more)| *sum = *sum + more);
+            grad_w.iter_mut().zip(other).for_each(|(sum, more)| *sum += more);
         }
     } else {
         let share = tiles.div_ceil(threads);

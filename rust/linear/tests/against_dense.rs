@@ -12,7 +12,7 @@ fn check<T: Real>(rows: usize, [outputs, inputs]: [usize; 2], block: usize, seed
     let case = format!("{rows} rows, {outputs} x {inputs}, block {block}, {:?}", InstructionSet::current());
     let tiles: Vec<[i64; 2]> = (0..outputs.div_ceil(block))
         .flat_map(|row| (0..inputs.div_ceil(block)).map(move |col| [row, col]))
-        .filter(|[row, col]| (row * 7 + col * 3 + seed) % 5 != 0 && (row + seed) % 6 != 0)
+        .filter(|[row, col]| !(row * 7 + col * 3 + seed).is_multiple_of(5) && !(row + seed).is_multiple_of(6))
         .map(|tile| tile.map(|index| index as i64))
         .collect();
     let layout = Layout::new(&tiles, block, [outputs, inputs]).unwrap();
@@ -39,7 +39,7 @@ fn check<T: Real>(rows: usize, [outputs, inputs]: [usize; 2], block: usize, seed
                 (place, grad.get(row, output) * x.get(row, input)),
             ];
             for (sums, (place, term)) in expected.iter_mut().zip(terms) {
-                sums[place] = sums[place] + term;
+                sums[place] += term;
             }
         }
     }

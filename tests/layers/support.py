@@ -1,4 +1,4 @@
-"""A reference for `BlockSparseLinear`: its tiles written one by one into a dense float64 matrix."""
+"""What the tests of `BlockSparseLinear` share: random layers, and a dense float64 reference."""
 
 import torch
 
@@ -40,3 +40,27 @@ def assert_equals_dense(layer, x, cotangent=None, tolerance=1e-5):
     for one, other in zip(found, wanted, strict=True):
         scale = max(1, other.abs().max().item()) if other.numel() else 1
         torch.testing.assert_close(one.double().cpu(), other.double().cpu(), rtol=0, atol=tolerance * scale)
+
+
+def all_kernels(layer, x):
+    y = layer(x)
+    return [y.detach(), *torch.autograd.grad(y, [x, layer.weight], y)]
+
+
+class Results(torch.utils.data.Dataset):
+    """Each item runs every kernel on enough work for threads. A spawned worker can import it from here."""
+
+    def __init__(self):
+        self.cases = [
+            (
+                random_layer(width, width, block, backend="native"),
+                torch.randn(rows, width, requires_grad=True),
+            )
+            for rows, width, block in [(2, 700, 32), (40, 300, 4), (2000, 64, 16)]
+        ]
+
+    def __len__(self):
+        return len(self.cases)
+
+    def __getitem__(self, index):
+        return all_kernels(*self.cases[index])
