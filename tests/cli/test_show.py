@@ -96,6 +96,8 @@ def test_png_shows_the_tiles(show):
 
 
 def test_png_without_matplotlib_names_the_extra(show, monkeypatch):
+    monkeypatch.delitem(sys.modules, "blocksparse._cli.png", raising=False)
+    monkeypatch.delattr("blocksparse._cli.png", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.colors", None)
     status, _, err = show(CONFIG, "--png", "out.png")
     assert status == 2 and "blocksparse-torch[plot]" in err

@@ -1,3 +1,4 @@
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -25,6 +26,23 @@ def test_layouts_are_deepspeeds(case):
     assert {pattern.block_size for pattern in patterns} == {config.get("block", 16)}
     was_ignored = config.get("mode") == "bslongformer" and "attention" in config
     assert ["JSON reader ignored" in str(warning.message) for warning in caught] == [True] * was_ignored
+
+
+@pytest.mark.parametrize("attention", ["bidirectional", "unidirectional"])
+@pytest.mark.parametrize(("window", "group"), [(1, 1), (3, 1), (4, 2), (6, 3), (4, 4)])
+def test_fixed_layouts_at_every_length_and_head(attention, window, group):
+    heads, one_way = window // group, attention == "unidirectional"
+    config = {"block": 1, "attention": attention, "num_local_blocks": window, "num_global_blocks": group}
+    config |= {"different_layout_per_head": True, "num_different_global_patterns": heads}
+    for blocks, head in itertools.product(range(group, 15), range(heads)):
+        expected = torch.zeros(blocks, blocks, dtype=torch.bool)
+        for start in range(0, blocks, window):
+            expected[start : start + window, start : start + window] = True
+        expected = expected.tril() if one_way else expected
+        for start in range(0, blocks, window):
+            first = min(start + window - (1 + head) * group, blocks - group)
+            expected[first if one_way else 0 :, first : first + group] = True
+        assert torch.equal(deepspeed.load(config, heads=heads, seq_len=blocks)[head].grid(blocks), expected)
 
 
 def test_a_file_a_whole_config_and_a_section_agree(tmp_path):

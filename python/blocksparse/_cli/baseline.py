@@ -7,40 +7,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..demo import ByteModel, _Attention, _Recurrence
+from ..demo import ByteModel
 
 
 def plain_copy(model: ByteModel, length: int) -> ByteModel:
     """A model with the same weights and results, for sequences of up to `length` bytes."""
-    plain = copy.deepcopy(model)
     device = model.head.weight.device
     visible = model.config.time.mask(length, device=device).tril()
+
+    def masked_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, visible[..., : q.shape[2], : k.shape[2]])
+
+    plain = copy.deepcopy(model)
     layer: Any
     for layer in plain.layers:
-        layer.recurrence.__class__ = _LoopedRecurrence
-        layer.attention.__class__ = _MaskedAttention
-        layer.attention.visible = visible
+        layer.recurrence.run = _python_loop
+        layer.attention.attend = masked_attention
         up, down = layer.mlp.up, layer.mlp.down
-        layer.mlp = _MaskedMLP(up, down, model.config.latent.mask(len(up.weight), device).flatten())
+        layer.mlp = _MaskedMLP(up, down, model.config.latent.mask(up.out_features, device).flatten())
     return plain
 
 
-class _LoopedRecurrence(_Recurrence):
-    def run(self, state: Tensor, inputs: Tensor) -> Tensor:
-        # What does not depend on the state is done for all steps at once, as a careful author would.
-        gates, updates = inputs.chunk(2, dim=-1)
-        states = []
-        for gate, update in zip(gates.sigmoid().unbind(1), updates.unbind(1), strict=True):
-            state = torch.lerp(state, update, gate)
-            states.append(state)
-        return torch.stack(states, dim=1)
-
-
-class _MaskedAttention(_Attention):
-    visible: Tensor
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, self.visible[..., : q.shape[2], : k.shape[2]])
+def _python_loop(state: Tensor, inputs: Tensor) -> Tensor:
+    # What does not depend on the state is done for all steps at once, as a careful author would.
+    gates, updates = inputs.chunk(2, dim=-1)
+    states = []
+    for gate, update in zip(gates.sigmoid().unbind(1), updates.unbind(1), strict=True):
+        state = torch.lerp(state, update, gate)
+        states.append(state)
+    return torch.stack(states, dim=1)
 
 
 class _MaskedMLP(nn.Module):
@@ -49,5 +44,5 @@ class _MaskedMLP(nn.Module):
         self.up, self.down, self.mask = up, down, mask
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.linear(x, self.up.weight, self.up.bias).relu() * self.mask
-        return F.linear(hidden, self.down.weight, self.down.bias)
+        y: Tensor = self.down(self.up(x).relu() * self.mask)
+        return y

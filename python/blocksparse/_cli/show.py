@@ -94,43 +94,12 @@ def _as_text(panel: Panel) -> str:
 
 def _write_png(panels: list[Panel], path: str) -> None:
     try:
-        from matplotlib.colors import LinearSegmentedColormap
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-    except ImportError:
+        from . import png
+    except ImportError as error:
         raise UsageError(
-            '--png needs matplotlib, from the plot extra: pip install "blocksparse-torch[plot]"'
+            f"--png needs matplotlib; install the extra blocksparse-torch[plot] ({error})"
         ) from None
-
-    heights = [5.6 if isinstance(panel.pattern, BlockPattern2d) else 0.35 for panel in panels]
-    figure = Figure(figsize=(6.4, sum(heights) + 0.85 * len(panels)), dpi=150, layout="constrained")
-    colours = LinearSegmentedColormap.from_list("blocks", [pictures.BACKGROUND, pictures.COLOUR])
-    grid = figure.add_gridspec(len(panels), height_ratios=heights)
-    for row, panel in enumerate(panels):
-        axes = figure.add_subplot(grid[row])
-        picture = pictures.draw(panel.pattern._core, panel.blocks, most_cells=512)
-        # Block i is centred on i. The last cell may reach past the end, and is cut by the limits.
-        end, reach = panel.blocks - 0.5, picture.shares.shape[1] * picture.step - 0.5
-        borders = [block + 0.5 for block in range(panel.blocks - 1)] if panel.blocks <= 64 else []
-        square = isinstance(panel.pattern, BlockPattern2d)
-        extent = (-0.5, reach, reach if square else 0.5, -0.5)
-        image = pictures.opacity(picture)
-        axes.imshow(image, colours, vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="nearest")
-        axes.set(xlim=(-0.5, end), xlabel="key block" if square else "block")
-        axes.set_title(panel.caption, fontsize=10)
-        axes.spines[:].set_visible(False)  # A frame would hide a thin first row or column.
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-        for border in borders:
-            axes.axvline(border, color="white", linewidth=0.6)
-            if square:
-                axes.axhline(border, color="white", linewidth=0.6)
-        if square:
-            axes.set(ylim=(end, -0.5), ylabel="query block", box_aspect=1)
-            axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-        else:
-            axes.set_yticks([])
     try:
-        with files.replacing(path) as file:
-            figure.savefig(file, format="png")
+        png.write(path, [(panel.caption, panel.pattern, panel.blocks) for panel in panels])
     except OSError as error:
         raise UsageError(f"--png {path}: cannot write the file: {error.strerror}") from None
