@@ -39,8 +39,9 @@ def _inputs(call: Call) -> tuple[object, ...]:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    out, statistics = (empty(shape, call.dtype) for shape in call.output_shapes())
-    if statistics.numel():
+    dtype, (out_shape, statistics_shape) = call.dtype, call.output_shapes()
+    out, statistics = empty(out_shape, dtype), empty(statistics_shape, dtype)
+    if all(statistics_shape):
         native.forward(_inputs(call), as_array(out), as_array(statistics))
     return out, statistics
 

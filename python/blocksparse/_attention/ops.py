@@ -15,7 +15,7 @@ from .._backend import fall_back
 from . import gathered, native
 from .call import DIFFERENTIABLE, SCHEMA, TENSORS, Call, Saved
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
@@ -29,10 +29,10 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     outputs: tuple[Tensor, Tensor]
     if _is_traced(call[:TENSORS]):
         outputs = torch.ops.blocksparse.attention(*call)
-    elif torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in call[:DIFFERENTIABLE]):
+    elif torch.is_grad_enabled() and torch._C._any_requires_grad(*call[:DIFFERENTIABLE]):
         outputs = _Attention.apply(*call)
     else:
-        outputs = _forward(*call)
+        outputs = _forward(call)
     return outputs
 
 
@@ -49,7 +49,7 @@ def _is_traced(tensors: Sequence[Any]) -> bool:
     return bool(
         torch.compiler.is_compiling()
         or tensors[0].is_meta
-        or not all(type(tensor) in _PLAIN for tensor in tensors)
+        or not _PLAIN.issuperset(map(type, tensors))
         or torch._C._len_torch_dispatch_stack()
         or torch.overrides.has_torch_function_unary(tensors[0])
         or torch._is_functional_tensor(tensors[0])
@@ -57,8 +57,7 @@ def _is_traced(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments)
+def _forward(call: Call) -> tuple[Tensor, Tensor]:
     return gathered.forward(call) if call.backend == "torch" else native.forward(call)
 
 
@@ -123,7 +122,7 @@ def _needs_torch(grad_out: Tensor) -> str | None:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*arguments)
+        output = _forward(Call(*arguments))
         _save(ctx, arguments, output)
         return output
 
@@ -138,7 +137,7 @@ _library.define(
     "bool[] wanted) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention", lambda *arguments: _forward(Call(*arguments)), "CompositeExplicitAutograd")
 _library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("blocksparse::attention", _fake_forward, lib=_library)
 torch.library.register_fake("blocksparse::attention_backward", _fake_backward, lib=_library)

@@ -20,11 +20,11 @@ use blocksparse_simd::{
 use crate::chunk::Chunk;
 use crate::rows::{add, dot, scale_rows};
 use crate::schedule::{self, Tile, take};
-use crate::scorer::{Distances, Scorer, TileRows};
-use crate::scores::{PerLane, Scores};
+use crate::scorer::{Scorer, TileRows};
+use crate::scores::PerLane;
 use crate::shares::{Share, SharedSum};
 use crate::visible::Visibility;
-use crate::{Keys, Normalize, Problem, Span, TILE_QUERIES, Tensor};
+use crate::{Keys, Normalize, Problem, Span, TILE_QUERIES, Tensor, alibi};
 
 /// The [`Outputs`](crate::Outputs) of the forward pass, and their gradients.
 #[derive(Clone, Copy)]
@@ -233,7 +233,7 @@ impl<T: Real> Worker<T> {
                 );
             }
             if let Some(terms) = &mut grad_alibi {
-                add_to_alibi(terms, tile, chunk, &mut grads.products);
+                alibi::add_gradient(terms, tile, chunk, &mut grads.products);
             }
         });
 
@@ -293,15 +293,4 @@ fn add_to_bias<T: Real>(
             }
         }
     });
-}
-
-fn add_to_alibi<T: Real>(terms: &mut [T], tile: &Tile<'_>, chunk: &Chunk, grad_scores: &mut Scores<T>) {
-    let (distances, lanes) = (Distances::new(tile), &chunk.lanes);
-    for (slot, row) in chunk.slots().zip(grad_scores.rows(0..chunk.len)) {
-        let products = row[lanes.clone()].iter().zip(distances.to(slot, lanes.clone()));
-        terms[lanes.clone()]
-            .iter_mut()
-            .zip(products)
-            .for_each(|(term, (&grad, distance)): (_, (_, T))| *term -= grad * distance);
-    }
 }

@@ -9,7 +9,7 @@ use crate::plan::{lane_hull, lane_mask};
 pub const CHUNK_KEYS: usize = 96;
 
 /// A run of keys this long is read in place. Shorter ones are gathered, since a shallow product is slow.
-const LONG_RUN: usize = 32;
+const LONG_RUN: usize = 16;
 
 /// With fewer keys than this, a chunk takes on more lanes instead of ending.
 const LEAST_KEYS: usize = 8;
@@ -68,12 +68,14 @@ impl Chunk {
         self.runs.iter().cloned().flatten()
     }
 
+    #[inline]
     fn ends_before(&self, keys: &Range<usize>, lanes: &Range<usize>) -> bool {
         let Some(last) = self.runs.last() else { return false };
         let breaks_a_long_run = last.end != keys.start && last.len().max(keys.len()) >= LONG_RUN;
         breaks_a_long_run || (*lanes != self.lanes && self.len >= LEAST_KEYS)
     }
 
+    #[inline]
     fn push(&mut self, keys: Range<usize>, mask: u64, lanes: &Range<usize>) {
         if self.len == 0 {
             self.lanes = lanes.clone();
@@ -87,6 +89,7 @@ impl Chunk {
         }
     }
 
+    #[inline]
     fn finish(&mut self, visit: &mut impl FnMut(&Self)) {
         let all = lane_mask(self.lanes.clone());
         self.masks.retain(|span| span.lanes != all);

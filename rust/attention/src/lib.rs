@@ -18,6 +18,7 @@
 //! read where they lie. A key that no lane sees is in no span, so it is never read. The options are separate passes
 //! over a chunk's scores, between matrix products that take nearly all the time.
 
+mod alibi;
 mod backward;
 mod chunk;
 mod dropout;

@@ -78,16 +78,19 @@ impl Layout {
 }
 
 /// The mask of a range of lanes.
+#[inline]
 pub(crate) fn lane_mask(lanes: Range<usize>) -> u64 {
     if lanes.is_empty() { 0 } else { u64::MAX >> (TILE_QUERIES - lanes.len()) << lanes.start }
 }
 
 /// The smallest range of lanes that holds a mask, which must not be empty.
+#[inline]
 pub(crate) fn lane_hull(mask: u64) -> Range<usize> {
     mask.trailing_zeros() as usize..TILE_QUERIES - mask.leading_zeros() as usize
 }
 
 /// Appends keys after the last span, joining the two where possible and dropping what nobody sees.
+#[inline]
 pub(crate) fn push_span(spans: &mut Vec<Span>, keys: Range<usize>, lanes: u64) {
     match spans.last_mut() {
         _ if keys.is_empty() || lanes == 0 => {}
@@ -202,7 +205,7 @@ impl Candidate {
     fn cost(&self) -> u64 {
         // Fetching a key and updating its gradient cost about as much as this many lanes.
         const PER_KEY: usize = 4;
-        let per_key = |lanes: usize| if lanes <= 2 { 2 * lanes } else { lanes.next_multiple_of(8).max(12) };
+        let per_key = |lanes: usize| if lanes <= 4 { 2 * lanes } else { lanes.next_multiple_of(8).max(12) };
         let of_span = |span: &Span| {
             // A long span gets a chunk of its own, which leaves out whole panels of lanes that do not see it.
             let hull = lane_hull(span.lanes);

@@ -26,11 +26,13 @@ pub struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    #[inline]
     pub fn len(&self) -> usize {
         self.rows.len()
     }
 
     /// The head and the query of a lane.
+    #[inline]
     pub fn lane(&self, lane: usize) -> (usize, usize) {
         if self.across_heads { (self.head + lane, self.query) } else { (self.head, self.query + lane) }
     }

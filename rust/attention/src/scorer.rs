@@ -9,10 +9,10 @@ use crate::chunk::Chunk;
 use crate::rows::scale_rows;
 use crate::schedule::Tile;
 use crate::scores::{PerLane, Scores};
-use crate::{Normalize, Problem, TILE_QUERIES, Tensor};
+use crate::{Normalize, Problem, Tensor, alibi};
 
 /// Up to this many lanes, a dot product for each beats a product that fills whole vectors.
-const FEW_LANES: usize = 2;
+const FEW_LANES: usize = 4;
 
 /// A tile's rows of the queries or of the result's gradient, and their products with a chunk's keys or values.
 pub struct TileRows<T> {
@@ -105,28 +105,13 @@ impl<T: Real> Scorer<T> {
     ) {
         self.queries.multiply(keys, chunk, scratch);
         if let Some(slopes) = problem.alibi {
-            self.subtract_alibi(slopes, tile, chunk);
+            alibi::subtract(slopes, tile, chunk, &mut self.queries.products);
         }
         if let Some(bias) = &problem.bias {
             self.add_bias(bias, tile, chunk);
         }
         let hidden = if problem.normalize == Normalize::Softmax { T::neg_infinity() } else { T::ZERO };
         self.queries.products.mask(chunk, hidden);
-    }
-
-    fn subtract_alibi(&mut self, of_heads: &[T], tile: &Tile<'_>, chunk: &Chunk) {
-        let scores = &mut self.queries.products;
-        let mut slopes = [T::ZERO; TILE_QUERIES];
-        chunk.lanes.clone().for_each(|lane| slopes[lane] = of_heads[tile.lane(lane).0]);
-        let (lanes, distances) = (scores.whole_vectors(chunk), Distances::<T>::new(tile));
-        dispatch!(scores.set, _simd => {
-            for (slot, row) in chunk.slots().zip(scores.rows(0..chunk.len)) {
-                let distances = distances.to(slot, lanes.clone());
-                for ((score, &slope), distance) in row[lanes.clone()].iter_mut().zip(&slopes[lanes.clone()]).zip(distances) {
-                    *score -= slope * distance;
-                }
-            }
-        });
     }
 
     fn add_bias(&mut self, bias: &Tensor<'_, T>, tile: &Tile<'_>, chunk: &Chunk) {
@@ -142,29 +127,5 @@ impl<T: Real> Scorer<T> {
                 row[lanes.clone()].iter_mut().zip(terms).for_each(|(score, &term)| *score += term);
             }
         });
-    }
-}
-
-/// How far a tile's lanes are from the keys.
-pub struct Distances<T> {
-    /// The slot that has the first lane's position.
-    level: i64,
-    /// Each lane's position less the first lane's.
-    steps: PerLane<T>,
-}
-
-impl<T: Real> Distances<T> {
-    pub fn new(tile: &Tile<'_>) -> Self {
-        let level = tile.query as i64 + tile.geometry.q_offset - tile.geometry.kv_offset;
-        Self {
-            level,
-            steps: std::array::from_fn(|lane| T::from_f64((tile.lane(lane).1 - tile.query) as f64)),
-        }
-    }
-
-    #[inline(always)]
-    pub fn to(&self, slot: usize, lanes: std::ops::Range<usize>) -> impl Iterator<Item = T> {
-        let first = T::from_f64((self.level - slot as i64) as f64);
-        self.steps[lanes].iter().map(move |&step| (first + step).abs())
     }
 }

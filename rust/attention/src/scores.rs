@@ -1,7 +1,6 @@
 //! A chunk's scores, a row for each key and a lane for each query, and the vector passes over them.
 
 use std::ops::Range;
-use std::slice::ChunksExactMut;
 
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
@@ -10,6 +9,7 @@ use blocksparse_simd::{
 
 use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::exp::exp;
+use crate::plan::lane_mask;
 use crate::{Normalize, TILE_QUERIES};
 
 /// A number for each lane of a tile.
@@ -56,8 +56,11 @@ impl<T: Real> Scores<T> {
     }
 
     #[inline(always)]
-    pub fn rows(&mut self, rows: Range<usize>) -> ChunksExactMut<'_, T> {
-        self.data[rows.start * self.stride..rows.end * self.stride].chunks_exact_mut(self.stride)
+    pub fn rows(&mut self, rows: Range<usize>) -> impl Iterator<Item = &mut [T]> {
+        // Unlike `chunks_exact_mut`, this needs no division.
+        let (mut rest, stride) =
+            (&mut self.data[rows.start * self.stride..rows.end * self.stride], self.stride);
+        std::iter::from_fn(move || rest.split_off_mut(..stride))
     }
 
     /// Sets the entries that their lane does not see to `value`.
@@ -69,19 +72,18 @@ impl<T: Real> Scores<T> {
 
     #[inline(always)]
     fn mask_with<S: Simd>(&mut self, simd: S, chunk: &Chunk, value: T) {
-        let all = (1 << lanes::<T, S>()) - 1;
+        let (all, vector) = (lane_mask(chunk.lanes.clone()), lane_mask(0..lanes::<T, S>()));
         for span in &chunk.masks {
-            for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
-                let bits = (span.lanes >> lane) & all;
-                if bits != all {
-                    let sees = <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, bits);
-                    for row in self.rows(span.keys.clone()) {
-                        store::<T, S>(
-                            sees.select(load(simd, &row[lane..]), splat(simd, value)),
-                            &mut row[lane..],
-                        );
-                    }
+            let mut hidden = all & !span.lanes;
+            while hidden != 0 {
+                let lane = hidden.trailing_zeros() as usize & !(lanes::<T, S>() - 1);
+                let hides =
+                    <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (hidden >> lane) & vector);
+                for row in span.keys.clone() {
+                    let scores = &mut self.data[row * self.stride + lane..];
+                    store::<T, S>(hides.select(splat(simd, value), load(simd, scores)), scores);
                 }
+                hidden &= !(vector << lane);
             }
         }
     }

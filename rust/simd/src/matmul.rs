@@ -8,6 +8,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use crate::real::MAX_LANES;
+use crate::tile::dot_tile;
 use crate::{
     AlignedVec, Matrix, MatrixMut, Packed, Panels, Real, accumulate_tile, dispatch, lanes, load, pack, splat,
     store,
@@ -142,7 +143,7 @@ fn multiply_strided<'a, T: Real, S: Simd>(
     scratch: &mut Scratch<T>,
 ) {
     let lanes = lanes::<T, S>();
-    if a.col_stride == 1 && b.row_stride == 1 && a.cols >= lanes && c.rows.min(c.cols) <= 3 {
+    if a.col_stride == 1 && b.row_stride == 1 && a.cols >= lanes && c.rows.min(c.cols) <= 4 {
         return multiply_by_dots(simd, a, b.transposed(), c, write);
     }
     if c.cols == 1 && c.row_stride == 1 && a.row_stride == 1 {
@@ -150,8 +151,8 @@ fn multiply_strided<'a, T: Real, S: Simd>(
         (a, b, c) = (b.transposed(), a.transposed(), MatrixMut::row_major(c.data, [1, c.rows]));
     }
     // Packing pays when the block is read many times and its rows are too far apart to share L1's sets.
-    let is_compact = a.cols.saturating_mul(b.row_stride) <= (16 << 10) / size_of::<T>();
-    let in_place = b.col_stride == 1 && (is_compact || a.rows <= 2 * TILE_ROWS);
+    let is_compact = a.cols.saturating_mul(b.row_stride) <= (32 << 10) / size_of::<T>();
+    let in_place = b.col_stride == 1 && (is_compact || a.rows <= 3 * TILE_ROWS);
     let in_place_cols = if in_place { c.cols - c.cols % lanes } else { 0 };
     let mut start = 0;
     while start < c.cols {
@@ -180,27 +181,44 @@ fn multiply_by_dots<T: Real, S: Simd>(
     c: MatrixMut<'_, T>,
     write: Write,
 ) {
-    const GROUP: usize = 4;
     let (few, many, strides) =
         if a.rows <= b.rows { (a, b, [c.row_stride, 1]) } else { (b, a, [1, c.row_stride]) };
-    let (depth, lanes) = (a.cols, lanes::<T, S>());
-    let whole = depth - depth % lanes;
-    for group in chunks(many.rows, GROUP) {
-        let rows: [&[T]; GROUP] =
-            std::array::from_fn(|index| many.row((group.start + index).min(group.end - 1)));
+    let mut results = Dots { data: c.data, strides, write };
+    let whole = many.rows - many.rows % 4;
+    for j in (0..whole).step_by(4) {
+        let four = many.slice_rows(j..j + 4);
+        for i in (0..few.rows - 1).step_by(2) {
+            results.put([i, j], dot_tile::<T, S, 2, 4>(simd, few.slice_rows(i..i + 2), four));
+        }
+        if !few.rows.is_multiple_of(2) {
+            let last = few.rows - 1;
+            results.put([last, j], dot_tile::<T, S, 1, 4>(simd, few.slice_rows(last..few.rows), four));
+        }
+    }
+    for j in whole..many.rows {
         for i in 0..few.rows {
-            let row = few.row(i);
-            let mut sums = [splat(simd, T::ZERO); GROUP];
-            for k in (0..whole).step_by(lanes) {
-                let x = load(simd, &row[k..]);
-                for (sum, other) in sums.iter_mut().zip(rows) {
-                    *sum = x.mul_add(load(simd, &other[k..]), *sum);
-                }
-            }
-            for (j, (sum, other)) in group.clone().zip(sums.into_iter().zip(rows)) {
-                let total = (whole..depth).fold(sum.reduce_sum(), |total, k| total + row[k] * other[k]);
-                let result = &mut c.data[i * strides[0] + j * strides[1]];
-                *result = if write == Write::Accumulate { *result + total } else { total };
+            results.put(
+                [i, j],
+                dot_tile::<T, S, 1, 1>(simd, few.slice_rows(i..i + 1), many.slice_rows(j..j + 1)),
+            );
+        }
+    }
+}
+
+/// The output of [`multiply_by_dots`], which may be transposed.
+struct Dots<'a, T> {
+    data: &'a mut [T],
+    strides: [usize; 2],
+    write: Write,
+}
+
+impl<T: Real> Dots<'_, T> {
+    #[inline(always)]
+    fn put<const M: usize, const N: usize>(&mut self, [row, col]: [usize; 2], tile: [[T; N]; M]) {
+        for (i, sums) in tile.into_iter().enumerate() {
+            for (j, sum) in sums.into_iter().enumerate() {
+                let result = &mut self.data[(row + i) * self.strides[0] + (col + j) * self.strides[1]];
+                *result = if self.write == Write::Accumulate { *result + sum } else { sum };
             }
         }
     }
@@ -216,6 +234,10 @@ pub fn multiply_panels<T: Real, S: Simd>(
     write: Write,
 ) {
     assert!(a.rows == c.rows && b.vectors == c.cols.div_ceil(lanes::<T, S>()));
+    // Columns a multiple of 2 KiB apart fall into few cache sets, and evict each other between panels.
+    let is_aliased = a.row_stride == 1 && a.col_stride.is_multiple_of(2048 / size_of::<T>());
+    let copies = is_aliased && b.vectors >= 16 && (64..=BLOCK_DEPTH).contains(&a.cols);
+    let mut copy = None;
     let mut row = 0;
     while row < a.rows {
         // Seven to nine rows make two tiles of about equal height, since a short tile is slow.
@@ -225,7 +247,14 @@ pub fn multiply_panels<T: Real, S: Simd>(
             9 => 5,
             _ => TILE_ROWS,
         };
-        let (a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
+        let (mut a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
+        if copies && height == TILE_ROWS {
+            let columns = copy.get_or_insert_with(|| [[T::ZERO; TILE_ROWS]; BLOCK_DEPTH]);
+            for (col, column) in columns[..a.cols].iter_mut().enumerate() {
+                column.copy_from_slice(&a.data[col * a.col_stride..][..TILE_ROWS]);
+            }
+            a = Matrix::new(columns.as_flattened(), a.shape(), [1, TILE_ROWS]);
+        }
         match height {
             1 => multiply_rows::<T, S, 1>(&a, &b, c, write),
             2 => multiply_rows::<T, S, 2>(&a, &b, c, write),
@@ -278,8 +307,9 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
         let sums = accumulate_tile(zeros, a, b.slice_vectors(first..first + N));
         let col = first * lanes;
         if col + N * lanes <= c.cols {
+            let (data, stride) = (&mut c.data[col..], c.row_stride);
             for i in 0..M {
-                let row = &mut c.data[i * c.row_stride + col..][..N * lanes];
+                let row = &mut data[i * stride..][..N * lanes];
                 for j in 0..N {
                     let to = &mut row[j * lanes..];
                     store::<T, S>(

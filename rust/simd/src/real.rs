@@ -17,6 +17,11 @@ pub trait Real: SimdFloatElement + num_traits::Float + bytemuck::Pod + Send + Sy
 
     fn as_f64(self) -> f64;
 
+    /// The same bits as 32-bit words.
+    fn to_words<S: Simd>(vector: Vector<Self, S>) -> S::u32s;
+
+    fn from_words<S: Simd>(words: S::u32s) -> Vector<Self, S>;
+
     /// Not generic, so that the many tile shapes are compiled in this crate and not again in each caller's.
     #[doc(hidden)]
     fn multiply(product: Product<'_, Self>);
@@ -36,6 +41,16 @@ macro_rules! impl_real {
             #[inline(always)]
             fn as_f64(self) -> f64 {
                 self.into()
+            }
+
+            #[inline(always)]
+            fn to_words<S: Simd>(vector: Vector<Self, S>) -> S::u32s {
+                vector.bitcast()
+            }
+
+            #[inline(always)]
+            fn from_words<S: Simd>(words: S::u32s) -> Vector<Self, S> {
+                words.bitcast()
             }
 
             #[inline(never)]

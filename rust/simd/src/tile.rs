@@ -38,3 +38,40 @@ pub fn accumulate_tile<T: Real, S: Simd, const M: usize, const N: usize>(
     }
     sums
 }
+
+/// The dot products of the first `M` rows of `a` with the first `N` rows of `b`, with the depth in the lanes.
+#[inline(always)]
+#[allow(unsafe_code, clippy::needless_range_loop)]
+pub(crate) fn dot_tile<T: Real, S: Simd, const M: usize, const N: usize>(
+    simd: S,
+    a: Matrix<'_, T>,
+    b: Matrix<'_, T>,
+) -> [[T; N]; M] {
+    assert!(M <= a.rows && N <= b.rows && a.cols == b.cols && a.col_stride == 1 && b.col_stride == 1);
+    let lanes = lanes::<T, S>();
+    let mut sums = [[splat(simd, T::ZERO); N]; M];
+    for step in 0..a.cols / lanes {
+        for j in 0..N {
+            // SAFETY: j < b.rows, the row is dense, and its vector number `step` ends within b.cols.
+            let y = load(simd, unsafe {
+                b.data.get_unchecked(j * b.row_stride + step * lanes..).get_unchecked(..lanes)
+            });
+            for i in 0..M {
+                // SAFETY: likewise for `a`.
+                let x =
+                    unsafe { a.data.get_unchecked(i * a.row_stride + step * lanes..).get_unchecked(..lanes) };
+                sums[i][j] = load(simd, x).mul_add(y, sums[i][j]);
+            }
+        }
+    }
+    let mut totals = [[T::ZERO; N]; M];
+    for (i, j) in (0..M * N).map(|index| (index / N, index % N)) {
+        totals[i][j] = sums[i][j].reduce_sum();
+    }
+    for k in a.cols / lanes * lanes..a.cols {
+        for (i, j) in (0..M * N).map(|index| (index / N, index % N)) {
+            totals[i][j] += a.get(i, k) * b.get(j, k);
+        }
+    }
+    totals
+}
