@@ -162,3 +162,13 @@ def test_bad_arguments_are_named():
         layer(torch.ones(4, 6).double())
     with pytest.raises(ValueError, match="on meta"):
         layer(torch.ones(4, 6, device="meta"))
+
+
+def test_huge_sizes_work_or_are_refused():
+    empty = BlockSparseLinear(3, 2, BlockPattern2d.from_pairs(2**28, [(2**60, 0)]), backend="native")
+    for rows in (1, 20):
+        y = empty(torch.ones(rows, 3, requires_grad=True))
+        y.sum().backward()
+        assert torch.equal(y, torch.zeros(rows, 2))
+    with pytest.raises(ValueError, match="at most 2"):
+        _linear_ops.block_linear(torch.ones(0, 3), torch.ones(0, 1, 1), None, empty.layout, 2**40)

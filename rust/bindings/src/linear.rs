@@ -19,9 +19,7 @@ static LAYOUTS: Mutex<LayoutCache> = Mutex::new(LayoutCache::new());
 fn read_layout(tiles: &PyReadonlyArray2<'_, i64>, block: usize, shape: [usize; 2]) -> PyResult<Arc<Layout>> {
     let tiles = tiles.as_slice()?.as_chunks().0;
     let layout = LAYOUTS.lock().unwrap_or_else(PoisonError::into_inner).get(tiles, block, shape);
-    layout.map_err(|error| {
-        PyValueError::new_err(format!("{error}. Use the layout that was saved with the weight."))
-    })
+    layout.map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 fn matrix<'a, T: Real + Element>(array: &'a PyReadonlyArray2<'_, T>) -> PyResult<Matrix<'a, T>> {

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
+/// Bounds the memory that a layout and a panel of rows take, whatever size a caller claims.
+const MOST_FEATURES: usize = 1 << 26;
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LayoutError {
     #[error("the block size must be at least 1")]
     ZeroBlock,
-    #[error("a layer holds fewer than 2**32 weights, and as many features on each side")]
+    #[error("the kernels take fewer than 2**32 weights and at most 2**26 features a side; split the layer")]
     TooLarge,
-    #[error("layout[{index}] is {tile:?}, outside the layer's {} x {} blocks", .blocks[0], .blocks[1])]
+    #[error("layout[{index}] is {tile:?}, but the layer has only {} x {} blocks", .blocks[0], .blocks[1])]
     OutOfRange { index: usize, tile: [i64; 2], blocks: [usize; 2] },
     #[error("layout[{index}] is {tile:?}, but the tiles must be sorted and distinct")]
     Unsorted { index: usize, tile: [i64; 2] },
@@ -150,7 +153,7 @@ impl Layout {
             return Err(LayoutError::ZeroBlock);
         }
         let weights = tiles.len().saturating_mul(block).saturating_mul(block);
-        if [weights, shape[0], shape[1]].into_iter().any(|size| u32::try_from(size).is_err()) {
+        if u32::try_from(weights).is_err() || shape[0].max(shape[1]) > MOST_FEATURES {
             return Err(LayoutError::TooLarge);
         }
         let blocks = shape.map(|features| features.div_ceil(block));

@@ -26,8 +26,11 @@ const STRETCH: usize = 128;
 const OUTPUTS: usize = 4;
 const STRIPS: usize = 3;
 
-/// Outputs in a strip for outer products: a multiple of `OUTPUTS`, which a vector need not be.
-const OUTPUT_STRIP: usize = 8;
+/// Outputs in a strip for outer products: whole vectors, and whole register tiles.
+#[inline(always)]
+fn output_strip(lanes: usize) -> usize {
+    lanes.max(OUTPUTS)
+}
 
 /// `grad_w = gradᵀ · x` at the layout's tiles. Panics unless the sizes agree with the layout.
 pub fn grad_weight<T: Real>(
@@ -71,7 +74,6 @@ pub fn grad_weight<T: Real>(
 }
 
 /// How the features of some blocks are cut into strips, and where the strips lie in a buffer.
-#[derive(Clone)]
 struct Strips {
     blocks: Range<usize>,
     block: usize,
@@ -156,7 +158,7 @@ fn sum_rows<T: Real, S: Simd>(
     let across = lines.items()[tiles.clone()].iter().map(|entry| entry.across as usize);
     let input_blocks = across.clone().min().unwrap_or(0)..across.max().unwrap_or(0) + 1;
     let output_blocks = lines.line_of(tiles.start)..lines.line_of(tiles.end - 1) + 1;
-    let widths = if by_dots { [1, 1] } else { [OUTPUT_STRIP, lanes] };
+    let widths = if by_dots { [1, 1] } else { [output_strip(lanes), lanes] };
     let grad_strips = Strips::new::<T>(output_blocks.clone(), block, widths[0], rows.min(STRETCH));
     let x_strips = Strips::new::<T>(input_blocks, block, widths[1], rows.min(STRETCH));
     let [grad_buffer, x_buffer] = scratch.buffers([grad_strips.buffer_len(), x_strips.buffer_len()]);
@@ -241,11 +243,12 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
                 for columns in groups {
                     let x: [&[T]; N] = std::array::from_fn(|j| &x[columns[j].strip..][..rows * lanes]);
                     for first in (0..height).step_by(OUTPUTS) {
-                        let grad = grad[first / OUTPUT_STRIP * grad_stride..].as_chunks::<OUTPUT_STRIP>().0;
-                        let half = first % OUTPUT_STRIP / OUTPUTS;
+                        let width = output_strip(lanes);
+                        let grad = &grad[first / width * grad_stride..][..rows * width];
+                        let group = first % width / OUTPUTS;
                         let mut held = [[splat(simd, T::ZERO); N]; OUTPUTS];
                         let mut strips = x.map(|strip| strip.chunks_exact(lanes));
-                        for grad in &grad[..rows] {
+                        for grad in grad.chunks_exact(width) {
                             let mut row = [splat(simd, T::ZERO); N];
                             for j in 0..N {
                                 row[j] =
@@ -254,7 +257,7 @@ impl<T: Real, S: Simd> Stretch<'_, T, S> {
                             for step in 0..OUTPUTS * N {
                                 let (i, j) = (step / N, step % N);
                                 held[i][j] =
-                                    splat(simd, grad[half * OUTPUTS + i]).mul_add(row[j], held[i][j]);
+                                    splat(simd, grad[group * OUTPUTS + i]).mul_add(row[j], held[i][j]);
                             }
                         }
                         let outputs = OUTPUTS.min(height - first);
