@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 /// Bounds the memory that a layout and a panel of rows take, whatever size a caller claims.
-const MOST_FEATURES: usize = 1 << 26;
+const MOST_FEATURES: usize = 1 << 24;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LayoutError {
     #[error("the block size must be at least 1")]
     ZeroBlock,
-    #[error("the kernels take fewer than 2**32 weights and at most 2**26 features a side; split the layer")]
+    #[error("the kernels take fewer than 2**32 weights and at most 2**24 features a side; split the layer")]
     TooLarge,
     #[error("layout[{index}] is {tile:?}, but the layer has only {} x {} blocks", .blocks[0], .blocks[1])]
     OutOfRange { index: usize, tile: [i64; 2], blocks: [usize; 2] },

@@ -19,18 +19,23 @@ const DEPTH: usize = 128;
 /// Sums are transposed back about this many targets at a time, while they are still in L1.
 const STAGED_TARGETS: usize = 64;
 
-/// Panels up to this size go in pairs, which share each fetch of the weights and still fit L2.
-const PAIRED_BYTES: usize = 256 << 10;
+/// A larger weight is taken to come from main memory.
+const CACHED_WEIGHT_BYTES: usize = 12 << 20;
 
 /// The rows in a full panel. Tiny blocks have too few targets to fill the registers with two vectors.
 fn panel_height(side: &Side, lanes: usize) -> usize {
     if side.block <= 2 { 4 * lanes } else { 2 * lanes }
 }
 
-/// The most rows that [`multiply`] should be given at once.
-pub(crate) fn part_height<T>(side: &Side, lanes: usize) -> usize {
-    let height = panel_height(side, lanes);
-    if height * side.sources * size_of::<T>() <= PAIRED_BYTES { 2 * height } else { height }
+/// The most rows that [`multiply`] should be given at once. Their panels share each fetch of the weights, but
+/// must be fetched themselves once they outgrow L2, and that costs more the smaller the block.
+pub(crate) fn part_height<T>(product: &Product<'_, T>, lanes: usize) -> usize {
+    let vectors = match (product.side.block, size_of_val(product.weight)) {
+        (..16, _) => 4,
+        (_, ..CACHED_WEIGHT_BYTES) => 8,
+        _ => 16,
+    };
+    vectors * lanes
 }
 
 /// Fills `part`. `is_packed` says that `scratch` holds these rows from the previous call.

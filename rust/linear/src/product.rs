@@ -39,7 +39,7 @@ impl<'a, T: Real> Product<'a, T> {
         let lanes = dispatch!(set, simd => lanes_of::<T, _>(simd));
         let is_few = few_rows::suits(self.side.block, x, lanes);
         let threads = useful_threads(executor, rows, self.weight.len() + 8 * self.side.targets);
-        let parts = self.split(y, panel::part_height::<T>(self.side, lanes), threads);
+        let parts = self.split(y, panel::part_height(self, lanes), threads);
         let workers: &dyn Executor = if threads == 1 { &ScopedThreads(1) } else { executor };
         for_each(
             workers,
@@ -65,12 +65,12 @@ impl<'a, T: Real> Product<'a, T> {
 
     /// Cuts `y` by rows, and also by lines where the rows alone would not keep the threads evenly busy.
     fn split<'y>(&self, y: &'y mut [T], height: usize, threads: usize) -> Vec<Part<'y, T>> {
-        let panels = (y.len() / self.side.targets).div_ceil(height);
-        let cuts = if threads == 1 { 1 } else { (PARTS_PER_THREAD * threads).div_ceil(panels) };
+        let bands = (y.len() / self.side.targets).div_ceil(height);
+        let cuts = if threads == 1 { 1 } else { (PARTS_PER_THREAD * threads).div_ceil(bands) };
         let line_ranges = pieces(0..self.side.entries.count(), self.side.entries.count().div_ceil(cuts));
-        let mut parts = Vec::with_capacity(panels * cuts);
-        for (index, panel) in y.chunks_mut(height * self.side.targets).enumerate() {
-            let mut rest: Vec<_> = panel.chunks_exact_mut(self.side.targets).collect();
+        let mut parts = Vec::with_capacity(bands * cuts);
+        for (index, band) in y.chunks_mut(height * self.side.targets).enumerate() {
+            let mut rest: Vec<_> = band.chunks_exact_mut(self.side.targets).collect();
             for lines in line_ranges.clone() {
                 let width = self.side.targets_of(lines.clone()).len();
                 let rows = rest.iter_mut().filter_map(|row| row.split_off_mut(..width)).collect();

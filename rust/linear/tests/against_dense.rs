@@ -62,7 +62,7 @@ fn kernels_equal_the_dense_product() {
         set.select();
         let mut seed = 0;
         for block in [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 48] {
-            for rows in [0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 23, 24, 25, 49, 127, 128, 129] {
+            for rows in [0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 23, 24, 25, 33, 49, 64, 65, 127, 128, 129] {
                 seed += 1;
                 let shape = [2 * block + seed % 3 - 1, 3 * block + seed / 3 % 3 - 1];
                 check::<f32>(rows, shape, block, seed);
