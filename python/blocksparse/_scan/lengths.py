@@ -22,7 +22,12 @@ def _check_rows(nesting: Nesting, leaves: Leaves, rows: int, axis: int = 0) -> N
 def _any_row_runs(lengths: Any, length: int) -> bool:
     if not isinstance(lengths, Tensor):
         raise ScanError(f"lengths must be an integer tensor [B], not a {type(lengths).__name__}")
-    if lengths.ndim != 1 or lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+    if (
+        lengths.ndim != 1
+        or lengths.is_floating_point()
+        or lengths.is_complex()
+        or lengths.dtype == torch.bool
+    ):
         raise ScanError(
             f"lengths must be an integer tensor [B], got {lengths.dtype} of shape {tuple(lengths.shape)}"
         )

@@ -45,9 +45,10 @@ class PlainLoop:
     def remaining_slices(self) -> Iterator[Leaves]:
         # One unbind a leaf: the backward of indexing would fill a whole sequence with zeros at every step.
         unbound = [leaf.unbind(0) for leaf in self.problem.xs]
-        while not self.is_finished:
-            time = self.problem.time_of(len(self.ys))
-            yield [slices[time] for slices in unbound]
+        for step in range(len(self.ys), self.problem.length):
+            if self.is_finished:
+                return
+            yield [slices[self.problem.time_of(step)] for slices in unbound]
 
     def advance(self, x: Leaves) -> None:
         carry = self.carry
@@ -56,7 +57,7 @@ class PlainLoop:
         self.accept(*self.problem.step(carry, x))
 
     def finish(self) -> tuple[Leaves, Leaves]:
-        for x in self.remaining_slices():
+        for x in () if self.is_finished else self.remaining_slices():
             self.advance(x)
         leaves = zip(*(self.ys[::-1] if self.problem.reverse else self.ys), strict=True)
         return self.carry, [torch.stack(steps, self.problem.out_dim) for steps in leaves]

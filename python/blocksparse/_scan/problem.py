@@ -71,7 +71,9 @@ class Problem:
         if steps is not None:
             steps = _integer("steps", steps, least=0)
             if self.xs and steps != self.length:
-                raise ScanError(f"steps={steps} but xs has length {self.length}; leave steps out, or slice xs")
+                raise ScanError(
+                    f"steps={steps} but xs has length {self.length}; leave steps out, or slice xs"
+                )
             self.length = steps
         self.user_step = Step(combine_fn, init, x_nesting)
         self.step: FlatStep = self.user_step

@@ -57,7 +57,9 @@ class Nesting:
     def _check_tensors(self, leaves: list[Any]) -> Leaves:
         for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
-                raise ScanError(f"{self.leaf_name(index)} must be a tensor, but has type {type(leaf).__name__}")
+                raise ScanError(
+                    f"{self.leaf_name(index)} must be a tensor, but has type {type(leaf).__name__}"
+                )
         return leaves
 
 

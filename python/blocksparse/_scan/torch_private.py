@@ -15,6 +15,9 @@ from torch.utils import _pytree as pytree
 
 __all__ = ["DispatchMode", "Operator", "pytree"]
 
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+without_torch_functions = torch._C.DisableTorchFunction
+
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -71,6 +74,15 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def unchanged(tensor: Tensor, since: int) -> Tensor:
+    """The check that autograd makes of a saved tensor, and skips for one that went through hooks."""
+    if version(tensor) != since:
+        raise RuntimeError(
+            "a tensor needed for gradient computation has been modified by an inplace operation"
+        )
+    return tensor
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(torch._C._storage_id(tensor))
 
@@ -81,11 +93,23 @@ def schema(operator: Operator) -> Any:
 
 def decomposition(operator: Operator) -> Callable[..., Any] | None:
     """torch's own definition of an operator in terms of others."""
-    return operator.decompose if is_composite(operator) else decomposition_table.get(operator)
+    return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
 
 
-def is_composite(operator: Operator) -> bool:
-    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+def is_only_composite(operator: Operator) -> bool:
+    """Whether an operator has no kernel of its own, and just calls others."""
+    if not isinstance(operator, Operator) or not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    composite, own = (
+        torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+        for key in ("CompositeImplicitAutograd", "CPU")
+    )
+    return composite and not own
+
+
+def operator_name(operator: Operator) -> str:
+    """`add_` for `aten.add_.Tensor`. Operators outside aten keep their namespace."""
+    return str(operator._schema.name).removeprefix("aten::")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

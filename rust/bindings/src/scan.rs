@@ -1,5 +1,159 @@
+//! The scan engine: a program in JSON becomes a plan, which runs on NumPy arrays.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use blocksparse_scan::{Array, ArrayMut, Call, Error, Kind, Program, Segments};
+use numpy::{PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyArithmeticError, PyKeyboardInterrupt, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use crate::runtime::{executor, strided, without_gil};
+
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+fn to_python(error: Error) -> PyErr {
+    match error {
+        Error::Program(_) | Error::Call(_) => PyValueError::new_err(error.to_string()),
+        Error::Fault(_) => PyArithmeticError::new_err(error.to_string()),
+        Error::Memory(_) => PyMemoryError::new_err(error.to_string()),
+        Error::Interrupted => PyKeyboardInterrupt::new_err(()),
+    }
+}
+
+#[derive(FromPyObject)]
+enum Input<'py> {
+    F32(PyReadonlyArrayDyn<'py, f32>),
+    F64(PyReadonlyArrayDyn<'py, f64>),
+    I64(PyReadonlyArrayDyn<'py, i64>),
+}
+
+#[derive(FromPyObject)]
+enum Output<'py> {
+    F32(PyReadwriteArrayDyn<'py, f32>),
+    F64(PyReadwriteArrayDyn<'py, f64>),
+    I64(PyReadwriteArrayDyn<'py, i64>),
+}
+
+fn input<'a, T: numpy::Element + bytemuck::Pod>(
+    kind: Kind,
+    array: &'a PyReadonlyArrayDyn<T>,
+) -> PyResult<Array<'a>> {
+    strided(array).map(|(data, strides)| Array::new(kind, data, array.shape(), &strides))
+}
+
+fn output<'a, T: numpy::Element + bytemuck::Pod>(
+    kind: Kind,
+    array: &'a mut PyReadwriteArrayDyn<T>,
+    time: usize,
+) -> PyResult<ArrayMut<'a>> {
+    let shape = array.shape().to_vec();
+    if !array.is_c_contiguous() {
+        return Err(PyValueError::new_err("an output of the scan engine must be row-major"));
+    }
+    Ok(ArrayMut::new(kind, array.as_slice_mut()?, &shape, time))
+}
+
+fn inputs<'a>(arrays: &'a [Input]) -> PyResult<Vec<Array<'a>>> {
+    let convert = |array: &'a Input| match array {
+        Input::F32(array) => input(Kind::F32, array),
+        Input::F64(array) => input(Kind::F64, array),
+        Input::I64(array) => input(Kind::I64, array),
+    };
+    arrays.iter().map(convert).collect()
+}
+
+/// `times` holds the time axis of the first arrays; that of the others is 0.
+fn outputs<'a>(arrays: &'a mut [Output], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
+    let convert = |(array, &time): (&'a mut Output, &usize)| match array {
+        Output::F32(array) => output(Kind::F32, array, time),
+        Output::F64(array) => output(Kind::F64, array, time),
+        Output::I64(array) => output(Kind::I64, array, time),
+    };
+    arrays.iter_mut().zip(times.iter().chain(std::iter::repeat(&0))).map(convert).collect()
+}
+
+/// Lets Python run its signal handlers now and then, which only the calling thread can do.
+struct Signals {
+    caller: std::thread::ThreadId,
+    /// When they last ran, and what one of them raised.
+    state: Mutex<(Instant, Option<PyErr>)>,
+    raised: AtomicBool,
+}
+
+thread_local!(static THREAD: std::thread::ThreadId = std::thread::current().id());
+
+impl Signals {
+    fn poll(&self) -> bool {
+        if THREAD.with(|thread| *thread == self.caller)
+            && let Ok(mut state) = self.state.lock()
+            && state.1.is_none()
+            && state.0.elapsed() >= SIGNAL_INTERVAL
+        {
+            *state = (Instant::now(), Python::attach(|py| py.check_signals()).err());
+            self.raised.store(state.1.is_some(), Ordering::Relaxed);
+        }
+        self.raised.load(Ordering::Relaxed)
+    }
+}
+
+#[pyclass(frozen, module = "blocksparse._native.scan")]
+struct Plan(blocksparse_scan::Plan);
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(py: Python<'_>, program: &str) -> PyResult<Self> {
+        without_gil(py, || Program::from_json(program).and_then(blocksparse_scan::Plan::new))?
+            .map(Self)
+            .map_err(to_python)
+    }
+
+    fn describe(&self, py: Python<'_>, segment: usize) -> PyResult<String> {
+        without_gil(py, || self.0.describe(executor().threads(), segment))?.map_err(to_python)
+    }
+
+    #[pyo3(signature = (*, length, steps, reverse, segments, carries, slices, constants, finals, snapshots, stacks, stack_axes, sums))]
+    #[allow(clippy::too_many_arguments)]
+    fn run(
+        &self,
+        py: Python<'_>,
+        length: usize,
+        steps: (usize, usize),
+        reverse: bool,
+        segments: Option<(usize, usize)>,
+        carries: Vec<Input>,
+        slices: Vec<Vec<Input>>,
+        constants: Vec<Input>,
+        mut finals: Vec<Output>,
+        mut snapshots: Vec<Output>,
+        mut stacks: Vec<Output>,
+        stack_axes: Vec<usize>,
+        mut sums: Vec<Output>,
+    ) -> PyResult<()> {
+        let state = Mutex::new((Instant::now(), None));
+        let signals = Signals { caller: std::thread::current().id(), state, raised: AtomicBool::new(false) };
+        let call = Call {
+            length,
+            steps: steps.0..steps.1,
+            reverse,
+            segments: segments.map(|(first, every)| Segments { first, every }),
+            carries: inputs(&carries)?,
+            slices: slices.iter().map(|pieces| inputs(pieces)).collect::<PyResult<_>>()?,
+            constants: inputs(&constants)?,
+            finals: outputs(&mut finals, &[])?,
+            snapshots: outputs(&mut snapshots, &[])?,
+            stacks: outputs(&mut stacks, &stack_axes)?,
+            sums: outputs(&mut sums, &[])?,
+            is_interrupted: &|| signals.poll(),
+        };
+        let outcome = without_gil(py, || self.0.run(&call, executor()))?;
+        let raised = signals.state.lock().ok().and_then(|mut state| state.1.take());
+        raised.map_or(outcome.map_err(to_python), Err)
+    }
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Plan>()
 }

@@ -1,1 +1,39 @@
-//! The scan engine.
+//! The scan engine: runs one recorded step over a whole sequence, with no call back into Python.
+//!
+//! Each stage has its own type. For the step `h = tanh(x @ w + h) * exp(g)`, with `h` and `x` of `[16, n]`:
+//!
+//! ```text
+//! Program    flat buffers, each filled by strided writes; a view is only an offset and strides
+//!              p = dot(x, w)   s = add(p, h)   t = tanh(s)   e = exp(g)   next = mul(t, e)
+//!
+//! Outer      what does not change from step to step, computed once:  e
+//! Body       the rest:                                               p, s, t, next
+//!
+//! Split      the 16 rows never meet, so each thread takes a tile of 8 through all of time
+//!
+//! Schedule   instructions in stages, with a place in one arena for each value that is stored
+//!              Derive, a chunk of steps at once:   p[chunk] = x[chunk] @ w
+//!              Main, step by step:                 h = tanh(p + h) * e
+//!
+//! Kernel     the product runs on packed weights; the fused loop becomes AVX2 machine code, or runs in
+//!            the interpreter where there is no compiler for the machine
+//! ```
+//!
+//! The backward pass is another [`Program`], run in reverse. Its gradients of captured tensors are `sums`.
+//!
+//! Kernels touch nothing but their arenas: the caller's arrays are copied in and out a chunk at a time. That is what
+//! lets one plan serve any length and any strides, and lets every address be checked before anything runs.
+
+mod access;
+mod error;
+#[cfg_attr(not(all(unix, target_arch = "x86_64")), path = "jit/absent.rs")]
+mod jit;
+mod kernel;
+mod plan;
+mod program;
+mod run;
+
+pub use error::Error;
+pub use plan::Plan;
+pub use program::{Kind, Program};
+pub use run::{Array, ArrayMut, Call, Segments};

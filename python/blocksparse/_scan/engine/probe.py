@@ -1,0 +1,99 @@
+"""Records the first steps of a scan, and decides whether one recording can stand for every step."""
+
+from functools import partial
+
+import torch
+
+from .. import torch_private as private
+from ..errors import Declined
+from ..lower.calls import rules_for
+from ..plain import PlainLoop
+from ..record.guards import random_state_reader
+from ..record.recording import Recording, check_tensor
+from ..step import Leaves
+
+
+def check_setting(inputs: Leaves) -> None:
+    causes = {
+        "it is inside a torch.func transform": private.in_functorch_transform(),
+        "forward-mode differentiation is on": private.in_dual_level(),
+        "autocast is on": torch.is_autocast_enabled("cpu"),
+        "torch.jit.trace is watching": torch.jit.is_tracing(),
+        "a TorchDispatchMode is active": bool(private.dispatch_modes()),
+    }
+    for cause, holds in causes.items():
+        if holds:
+            raise Declined(cause)
+    for tensor in inputs:
+        check_tensor(tensor, "a leaf of init or xs")
+
+
+class Probe:
+    """The steps that it records are the loop's real ones, so the loop can go on from there at any refusal."""
+
+    def __init__(self, loop: PlainLoop) -> None:
+        problem = loop.problem
+        self._loop = loop
+        self.record = partial(
+            Recording,
+            problem.step,
+            rules=rules_for,
+            random_state=random_state_reader(problem.user_step.combine_fn),
+        )
+
+    def _next_step(self) -> Recording:
+        loop = self._loop
+        recording = self.record(loop.carry, loop.slice(len(loop.ys)))
+        loop.accept(recording.new_carry, recording.y)
+        recording.check()
+        return recording
+
+    def _rehearse(self, step: Recording, needs_grad: list[bool]) -> Recording:
+        """That step again. It does not count, so the step must have been seen to have no effects."""
+        carry = [
+            leaf.detach().requires_grad_(needed) for leaf, needed in zip(step.carry, needs_grad, strict=True)
+        ]
+        recording = self.record(carry, step.x)
+        recording.check()
+        return recording
+
+    def _compare(self, first: Recording, second: Recording) -> None:
+        difference = first.difference(second)
+        if difference is not None and first.carry_needs_grad() != second.carry_needs_grad():
+            # `matmul` picks its operators by which operands need gradients. See whether that explains it all.
+            if not self._loop.is_finished:
+                difference = second.difference(self._next_step())
+            if self._loop.is_finished or difference is None:
+                difference = first.difference(self._rehearse(first, first.carry_needs_grad()))
+        if difference is None and torch.is_grad_enabled():
+            ours, theirs = (
+                {_backward_code(each) for each in step.custom_functions()} for step in (first, second)
+            )
+            if not (ours <= theirs or theirs <= ours) or (
+                ours != theirs and first.carry_needs_grad() == second.carry_needs_grad()
+            ):
+                difference = "use different autograd Functions"
+        if difference is not None:
+            raise Declined(f"the first two steps {difference}")
+
+    def typical_step(self) -> Recording:
+        """A recording whose carry needs gradients wherever it does at any step."""
+        recording = first = self._next_step()
+        if not self._loop.is_finished:
+            recording = self._next_step()
+            self._compare(first, recording)
+        needs_grad = first.carry_needs_grad()
+        while torch.is_grad_enabled():
+            leaves = zip(needs_grad, recording.carry, recording.new_carry, strict=True)
+            needs_grad = [needed or old.requires_grad or new.requires_grad for needed, old, new in leaves]
+            if needs_grad == recording.carry_needs_grad():
+                if any(leaf.requires_grad for leaf in recording.new_carry + recording.y):
+                    recording.record_backward()
+                break
+            recording = self._rehearse(recording, needs_grad)
+        return recording
+
+
+def _backward_code(function: type) -> object:
+    """The same for a Function class that the step defines anew each time."""
+    return getattr(getattr(function, "backward", None), "__code__", function)

@@ -1,0 +1,58 @@
+"""The backward of a native scan in plain torch, for second derivatives and for batched cotangents."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._backend import UnsupportedError
+from ..record.autograd_graph import local_gradients
+from ..record.recording import Recording
+from ..record.replay import replay
+from ..record.trace import slot_at
+from ..step import FlatStep, Leaves
+from .run import Inputs, Run
+
+
+def _replayed_step(recording: Recording, captured: Leaves) -> FlatStep:
+    def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+        inputs = {slot_at(index): leaf.contiguous() for index, leaf in enumerate(carry + x)}
+        inputs |= dict(zip(recording.trace.captured, captured, strict=True))
+        tensors = replay(recording.trace, recording.forward_calls, inputs, differentiable=True)
+        outputs = [tensors[slot] for slot in recording.outputs]
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    return step
+
+
+def backward_in_torch(
+    step: FlatStep,
+    record: Callable[[Leaves, Leaves], Recording],
+    run: Run,
+    inputs: Inputs,
+    cotangents: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    recording = run.recording
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # New identities, since one tensor may fill several places.
+        init, xs, captured = ([leaf.view_as(leaf) for leaf in group] for group in inputs)
+        if recording.custom_functions():
+            # Operators alone do not show a Function's own backward, so the step itself has to run again.
+            again = record(recording.carry, recording.x)
+            again.record_backward()
+            if (difference := recording.difference(again)) is not None:
+                raise UnsupportedError(
+                    f"scan cannot take this second derivative: now and in the forward pass, the steps {difference}. "
+                    'Pass backend="torch".'
+                )
+            captured = recording.captured()
+        else:
+            step = _replayed_step(recording, captured)
+        carry, ys = init, []
+        slices = [leaf.unbind(0) for leaf in xs]
+        for time in range(run.length)[:: -1 if run.reverse else 1]:
+            carry, y = step(carry, [leaf[time] for leaf in slices])
+            ys.append(y)
+        leaves = zip(*(ys[::-1] if run.reverse else ys), strict=True)
+        stacked = [torch.stack(steps, axis) for steps, axis in zip(leaves, run.stack_axes, strict=True)]
+    return local_gradients(carry + stacked, cotangents, init + xs + captured)

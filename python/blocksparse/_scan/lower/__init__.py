@@ -1,0 +1,1 @@
+"""From a trace of torch operators to the engine's small instruction set."""

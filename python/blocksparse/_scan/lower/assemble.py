@@ -1,0 +1,117 @@
+"""Nodes that are put together from pieces: concatenation, padding, scatters and writes to views."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .graph import Access, Node, Op, Shape, Write, dense_strides
+from .value import COPY, Value, broadcast_shape
+
+# Picks out a region of a new node, given the view of all of it.
+Region = Callable[[Value], Value]
+
+
+def elements(shape: Sequence[int], access: Access) -> NDArray[Any]:
+    """The index of every element that an access touches."""
+    indices = np.array([access.offset])
+    for extent, stride in zip(shape, access.strides, strict=True):
+        indices = np.add.outer(indices, np.arange(extent) * stride).ravel()
+    return indices
+
+
+def whole(like: Value, shape: Sequence[int]) -> Value:
+    """The view of all of a node that is yet to be made, from which its regions are taken."""
+    return Value(like.graph, like.node, tuple(shape), dense_strides(shape))
+
+
+def write(op: Op, region: Value, *operands: Value) -> Write:
+    """`op` over the domain that `region` and the operands broadcast to."""
+    domain = broadcast_shape(region.shape, *(operand.shape for operand in operands))
+    reads = tuple((operand.node, operand.expand(domain).access) for operand in operands)
+    return Write(op, domain, reads, region.expand(domain).access)
+
+
+def overlay(background: Value, writes: Sequence[Write]) -> Value:
+    """`background` with `writes` applied in order."""
+    writes = [each for each in writes if math.prod(each.domain)]
+    if not writes:
+        return background
+    graph, shape = background.graph, background.shape
+    if all(each.op == COPY for each in writes) and _are_disjoint(writes, background.size):
+        if sum(math.prod(each.domain) for each in writes) == background.size:
+            return Value.of(graph, graph.add(Node(background.kind, shape, tuple(writes), disjoint=True)))
+    fill = write(COPY, whole(background, shape), background)
+    return Value.of(graph, graph.add(Node(background.kind, shape, (fill, *writes))))
+
+
+def _are_disjoint(writes: Sequence[Write], size: int) -> bool:
+    covered = np.zeros(size, dtype=bool)
+    for each in writes:
+        covered[elements(each.domain, each.place)] = True
+    return int(covered.sum()) == sum(math.prod(each.domain) for each in writes)
+
+
+def insert(background: Value, region: Region, piece: Value) -> Value:
+    return overlay(
+        background, [write(COPY, region(whole(background, background.shape)), piece.to(background.kind))]
+    )
+
+
+def concatenate(pieces: Sequence[Value], axis: int) -> Value:
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = list(pieces[0].shape)
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    target, start, writes = whole(pieces[0], shape), 0, []
+    for piece in pieces:
+        writes.append(write(COPY, target.narrow(axis, start, piece.shape[axis]), piece.to(pieces[0].kind)))
+        start += piece.shape[axis]
+    return overlay(pieces[0].constant(0, shape), writes)
+
+
+def _pieces_among_zeros(value: Value) -> tuple[Write, ...]:
+    nodes = value.graph.nodes
+    writes = nodes[value.node].writes
+    is_padded = len(writes) > 1 and not nodes[value.node].disjoint and all(each.op == COPY for each in writes)
+    return (
+        writes[1:]
+        if is_padded and nodes[writes[0].reads[0][0]].literal == 0 and value.is_whole_node()
+        else ()
+    )
+
+
+def add_gradients(first: Value, second: Value) -> Value:
+    """Their sum. The gradients of separate slices are laid side by side, not each padded and added."""
+    ours, theirs = _pieces_among_zeros(first), _pieces_among_zeros(second)
+    if ours and theirs and _are_disjoint(ours + theirs, first.size):
+        return overlay(first.constant(0, first.shape), ours + theirs)
+    return first + second
+
+
+def _with_core_axis(value: Value, axis: int, shape: Shape) -> Value:
+    """`value` over `shape`, but with its own `axis` as an extra, last one."""
+    moved = value.movedim(axis, -1).unsqueeze(axis)
+    for at, extent in enumerate(shape):
+        moved = moved if moved.shape[at] == 1 else moved.narrow(at, 0, extent)
+    return moved.expand((*shape, value.shape[axis]))
+
+
+def take(source: Value, axis: int, index: Value) -> Value:
+    """`torch.gather`."""
+    if index.size == 0:
+        return source.constant(0, index.shape)
+    table = _with_core_axis(source, axis % source.ndim, index.shape)
+    reads = [table, index.to("i64").unsqueeze(-1).expand(table.shape)]
+    return source.compute(("gather", None), table.shape, reads, index.shape, (*dense_strides(index.shape), 0))
+
+
+def put(background: Value, axis: int, index: Value, source: Value, *, add: bool) -> Value:
+    """`torch.scatter`, or `scatter_add`, for a `source` that broadcasts to `index`."""
+    region = _with_core_axis(whole(background, background.shape), axis % background.ndim, index.shape)
+    operands = [
+        each.unsqueeze(-1) for each in (source.to(background.kind).expand(index.shape), index.to("i64"))
+    ]
+    return overlay(background, [write(("scatter", (("onto", add),)), region, *operands)])

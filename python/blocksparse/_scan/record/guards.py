@@ -1,0 +1,211 @@
+"""Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
+
+import gc
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private as private
+from .recorder import Recorder
+
+_READS = (
+    "item",
+    "tolist",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__complex__",
+    "__repr__",
+    "__format__",
+)
+_EXPOSES = (
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__deepcopy__",
+    "__reduce_ex__",
+)
+_HOOKS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
+
+_READING: dict[Any, str] = {getattr(Tensor, name): name.strip("_") + "()" for name in _READS}
+_CAUSES: dict[Any, str] = {
+    **{getattr(Tensor, name): f"{name.strip('_')}() reads a tensor's memory" for name in _EXPOSES},
+    **{getattr(Tensor, name): f"{name}() adds a hook" for name in _HOOKS},
+    **dict.fromkeys(
+        [Tensor.apply_, Tensor.map_, Tensor.map2_], "a Python function is applied to each element"
+    ),
+    **dict.fromkeys(
+        [Tensor.backward, torch.autograd.backward, torch.autograd.grad], "the step runs autograd"
+    ),
+    Tensor.data.__set__: "an assignment to .data replaces a tensor's value",  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__: "the step reaches into the autograd graph",  # type: ignore[union-attr]
+}
+_FROM_LISTS = {
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    Tensor.new_tensor,
+    Tensor.new,
+    Tensor.__setitem__,
+}
+_SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_MOST_OBJECTS_SEARCHED = 200
+
+
+def _lists_tensor(argument: Any) -> bool:
+    return isinstance(argument, (list, tuple)) and any(
+        isinstance(item, Tensor) or _lists_tensor(item) for item in argument
+    )
+
+
+class FunctionGuard(TorchFunctionMode):
+    """Sees the calls that read a tensor, or hook into it, without any operator being dispatched."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if recorder.is_busy:
+            pass
+        elif func in _READING:
+            recorder.object_to_reading(_READING[func])
+        elif func in _CAUSES:
+            recorder.object_to(_CAUSES[func])
+        elif func is Tensor.__getitem__:
+            return self._index(func, args)
+        elif func in _FROM_LISTS:
+            is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
+            if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
+                recorder.object_to_reading("a tensor made from a list of tensors")
+        elif func in _SPLITS and any(isinstance(each, Tensor) for each in [*args[1:], *kwargs.values()]):
+            recorder.object_to_reading("tensor_split")
+        elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
+            # It reads the least and the greatest index only to check them, as its scatter does again.
+            with self._reading_values():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    @contextmanager
+    def _reading_values(self) -> Iterator[list[Any]]:
+        self._recorder.values_read = read = []
+        try:
+            yield read
+        finally:
+            self._recorder.values_read = None
+
+    def _index(self, func: Any, args: Any) -> Any:
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if any(map(_lists_tensor, parts)):
+            self._recorder.object_to_reading("an index made from a list of tensors")
+        ends = [
+            end for part in parts if isinstance(part, slice) for end in (part.start, part.stop, part.step)
+        ]
+        if not any(isinstance(part, Tensor) for part in parts) or any(
+            isinstance(end, Tensor) for end in ends
+        ):
+            return func(*args)
+        with self._reading_values() as unexplained:
+            result = func(*args)
+        if unexplained:
+            self._recorder.object_to_reading("indexing")
+        return result
+
+
+def _neighbours(thing: Any) -> list[Any]:
+    if isinstance(thing, FunctionType):
+        names = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        return [*gc.get_referents(*thing.__closure__ or ()), *names, *(thing.__defaults__ or ())]
+    if isinstance(thing, MethodType):
+        return [thing.__self__, thing.__func__]
+    if isinstance(thing, partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if isinstance(thing, (list, tuple, dict)):
+        return list(thing.values() if isinstance(thing, dict) else thing) if len(thing) <= 16 else []
+    if isinstance(thing, torch.nn.Module):
+        own = [value for name, value in vars(thing).items() if name not in private.MODULE_FIELDS]
+        return [*own, *thing.children()]
+    owner = getattr(thing, "__self__", None) if callable(thing) else None
+    return [owner, *getattr(thing, "__dict__", {}).values()]
+
+
+def random_state_reader(step: Any) -> Callable[[], list[Any]]:
+    """A function that reads Python's and NumPy's global generators, and any others within a few links of `step`."""
+    numpy_random = sys.modules.get("numpy.random")
+    numpy_kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
+    dead_ends = (Tensor, int, float, str, type, type(None), type(sys))
+    readers: list[Callable[[], Any]] = [random.getstate]
+    queue, seen = [step], {id(step)}
+    for thing in queue:
+        if isinstance(thing, random.SystemRandom):
+            readers.append(thing.random)
+        elif isinstance(thing, random.Random):
+            readers.append(thing.getstate)
+        elif isinstance(thing, numpy_kinds):
+            readers.append(partial(_numpy_state, thing))
+        elif len(queue) < _MOST_OBJECTS_SEARCHED:
+            found = {id(each): each for each in _neighbours(thing) if not isinstance(each, dead_ends)}
+            queue += [each for key, each in found.items() if key not in seen]
+            seen |= found.keys()
+    return lambda: [_numpy_state(sys.modules.get("numpy.random")), *(read() for read in readers)]
+
+
+def _numpy_state(generator: Any) -> Any:
+    if generator is None:
+        return None
+    state = (
+        generator.get_state(legacy=False)
+        if hasattr(generator, "get_state")
+        else generator.bit_generator.state
+    )
+    parts = [*state.pop("state").values(), *state.values()]
+    return [part.tobytes() if hasattr(part, "tobytes") else part for part in parts]
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), private.version(tensor)
+
+
+_watching = threading.local()
+
+
+def _notice_hooks(module: torch.nn.Module, _: Any) -> None:
+    recorder = getattr(_watching, "recorder", None)
+    if recorder is not None and private.has_hooks(module):
+        recorder.object_to(f"a {type(module).__name__} has hooks")
+
+
+@contextmanager
+def guarded(recorder: Recorder, random_state: Callable[[], list[Any]]) -> Iterator[None]:
+    """Record what runs inside, with every guard up."""
+    if any(hook is not _notice_hooks for hook in private.global_module_hooks()):
+        recorder.object_to("there are global module hooks")
+    before = random_state()
+    with ExitStack() as stack:
+        stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(_notice_hooks))
+        stack.callback(setattr, _watching, "recorder", None)
+        _watching.recorder = recorder
+        if private.has_saved_tensor_hooks():
+            # Activation checkpointing would rerun the whole model when the step's backward is recorded.
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: private.unchanged(*packed))
+            )
+        stack.enter_context(recorder.recording())
+        stack.enter_context(FunctionGuard(recorder))
+        yield
+    if random_state() != before:
+        recorder.object_to("the step draws random numbers from Python or NumPy")

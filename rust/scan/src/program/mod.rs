@@ -1,0 +1,179 @@
+//! One step of a scan, as Python hands it over.
+
+mod check;
+mod op;
+
+use serde::Deserialize;
+
+pub use op::{Fold, Map, Op};
+
+use crate::access::{Access, volume};
+use crate::error::{Error, Result};
+
+pub type NodeId = usize;
+
+/// How numbers are stored. Booleans are 0 and 1 of any kind, and narrower types are rounded after each operation.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    F32,
+    F64,
+    I64,
+}
+
+impl Kind {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 8 }
+    }
+
+    /// How many fit the 256-bit vectors that plans are laid out for.
+    pub(crate) fn lanes(self) -> usize {
+        32 / self.bytes()
+    }
+
+    /// The bit pattern of the nearest value.
+    pub(crate) fn bits(self, value: f64) -> u64 {
+        match self {
+            Self::F32 => (value as f32).to_bits().into(),
+            Self::F64 => value.to_bits(),
+            Self::I64 => (value as i64).cast_unsigned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Hash)]
+pub struct Read {
+    pub node: NodeId,
+    pub access: Access,
+}
+
+/// At every point of `domain`, `op` takes the elements at `reads` and puts its result at `place`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Write {
+    pub op: Op,
+    pub domain: Vec<usize>,
+    pub reads: Vec<Read>,
+    pub place: Access,
+}
+
+/// A flat buffer. One without writes is an input or a literal.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Node {
+    pub kind: Kind,
+    /// Row-major. It matters only where the node meets one of the caller's arrays.
+    pub shape: Vec<usize>,
+    /// The bits of its one element.
+    #[serde(default)]
+    pub literal: Option<u64>,
+    /// Applied in order. They read earlier nodes only.
+    #[serde(default)]
+    pub writes: Vec<Write>,
+    /// Whether the writes touch different elements, so that their order is free.
+    #[serde(default)]
+    pub disjoint: bool,
+    /// In a loop's body: the node outside the loop that this one stands for.
+    #[serde(skip)]
+    pub outer: Option<NodeId>,
+}
+
+impl Node {
+    pub fn input(kind: Kind, shape: Vec<usize>) -> Self {
+        Self { kind, shape, literal: None, writes: Vec::new(), disjoint: false, outer: None }
+    }
+
+    /// `op` applied to each element of `source`, whose id is `node`.
+    pub fn elementwise(op: Op, node: NodeId, source: &Self) -> Self {
+        let place = Access::dense(&source.shape);
+        let reads = vec![Read { node, access: place.clone() }];
+        let writes = (source.len() > 0).then(|| Write { op, domain: source.shape.clone(), reads, place });
+        Self { writes: writes.into_iter().collect(), ..Self::input(source.kind, source.shape.clone()) }
+    }
+
+    pub fn len(&self) -> usize {
+        volume(&self.shape)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * self.kind.bytes()
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> {
+        self.writes.iter().flat_map(|write| &write.reads).map(|read| read.node)
+    }
+
+    /// The number of points in all its writes: a rough measure of time.
+    pub fn work(&self) -> usize {
+        self.writes.iter().map(Write::work).fold(0, usize::saturating_add)
+    }
+}
+
+impl Write {
+    pub fn work(&self) -> usize {
+        let is_lookup = matches!(self.op, Op::Gather | Op::Scatter { .. });
+        volume(&self.domain[..self.domain.len() - usize::from(is_lookup)])
+    }
+
+    /// Drops the axes of extent 1, but for those that `op` gives a meaning.
+    pub fn squeeze(&mut self) {
+        for axis in (0..self.domain.len() - self.op.core_axes()).rev() {
+            if self.domain[axis] == 1 {
+                self.domain.remove(axis);
+                self.place.strides.remove(axis);
+                for read in &mut self.reads {
+                    read.access.strides.remove(axis);
+                }
+            }
+        }
+    }
+}
+
+/// State that one step hands to the next: `node` is an input, and takes the value that `next` had a step before.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Carry {
+    pub node: NodeId,
+    pub next: NodeId,
+    /// A forward carry inside a backward program. It runs the other way, from a snapshot for each segment.
+    pub replayed: bool,
+}
+
+/// A step that has passed every check: no access leaves its buffer, and every operation suits its operands.
+#[derive(Clone, Debug)]
+pub struct Program(pub(crate) Graph);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub carries: Vec<Carry>,
+    /// Inputs that have a new value at each step.
+    pub slices: Vec<NodeId>,
+    pub constants: Vec<NodeId>,
+    /// Outputs that are kept for every step.
+    pub stacks: Vec<NodeId>,
+    /// Outputs that are added up over all steps.
+    pub sums: Vec<NodeId>,
+}
+
+/// For each node, whether it is one of `sources` or is computed from one.
+pub fn descendants(nodes: &[Node], sources: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+    let mut marks = vec![false; nodes.len()];
+    sources.into_iter().for_each(|id| marks[id] = true);
+    for (id, node) in nodes.iter().enumerate() {
+        marks[id] |= node.operands().any(|operand| marks[operand]);
+    }
+    marks
+}
+
+impl Graph {
+    pub fn follows_main_carries(&self) -> Vec<bool> {
+        descendants(&self.nodes, self.carries.iter().filter(|carry| !carry.replayed).map(|carry| carry.node))
+    }
+}
+
+impl Program {
+    pub fn from_json(text: &str) -> Result<Self> {
+        let mut graph: Graph =
+            serde_json::from_str(text).map_err(|error| Error::Program(error.to_string()))?;
+        check::check(&mut graph).map_err(Error::Program)?;
+        Ok(Self(graph))
+    }
+}
