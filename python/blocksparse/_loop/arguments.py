@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._patterns.arguments import length
 from .nodes import PREV, Node, PrevTensorRef
+from .trees import leaves
 
 
 class Extent(NamedTuple):
@@ -23,8 +23,8 @@ class Extent(NamedTuple):
 
 
 def check_tensors(label: str, tree: Any) -> None:
-    leaves = pytree.tree_leaves(tree)
-    if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+    found = leaves(tree)
+    if not found or not all(isinstance(leaf, Tensor) for leaf in found):
         raise TypeError(f"{label} must be a tensor, or a tuple or dict of tensors, got {tree!r:.80}")
 
 
@@ -65,11 +65,11 @@ def read_extent(
         steps = most if steps is None else min(steps, most)
     if steps is None:
         raise ValueError("the loop has no length: pass inputs, or max_seq_len")
-    tensors = pytree.tree_leaves((init, [given[node] for node in needed], list(given.values())))
+    tensors = leaves((init, *(given[node] for node in needed), *given.values()))
     device = tensors[0].device if tensors else torch.get_default_device()
     if lengths is None:
         if rows is None:
-            rows = next((leaf.shape[0] for leaf in pytree.tree_leaves(init) if leaf.ndim), None)
+            rows = next((leaf.shape[0] for leaf in leaves(init) if leaf.ndim), None)
         return Extent(steps, rows, None, device)
     lengths = _read_lengths(lengths, rows).clamp(max=steps)
     return Extent(int(lengths.max()) if len(lengths) else 0, len(lengths), lengths.to(device), device)
@@ -80,7 +80,7 @@ def _input_sizes(given: Mapping[Node, Any]) -> tuple[int | None, int | None]:
     for node, tree in given.items():
         if node._kind != "input":
             raise ValueError(f"inputs names {node!r}, which is not an input; declare inputs with input(name)")
-        shapes += [(node.name, tuple(leaf.shape)) for leaf in pytree.tree_leaves(tree)]
+        shapes += [(node.name, tuple(leaf.shape)) for leaf in leaves(tree)]
     widest = max((shape[:2] for _, shape in shapes), key=len, default=())
     if any(not shape or shape[:2] != widest[: len(shape)] for _, shape in shapes):
         found = ", ".join(f"{name!r} is {shape}" for name, shape in shapes)

@@ -140,13 +140,19 @@ class Loop(nn.Module):
         # A node that has a reference leaves its last value in the carry; the others are read off a stack.
         holders = {node: self._nodes.get(PREV + node.name) for node in finals}
         emitted = list(dict.fromkeys(stacked + [node for node in finals if holders[node] is None]))
-        program = Program(self._nodes, self._function, emitted, filter(None, holders.values()), self._end)
         starts = starting_values(self._nodes, self._by_node(initial, "initial"), finals)
-        init = tuple(starts[ref] if ref in starts else ref._initial_in(self) for ref in program.refs)
-        given = self._by_node(inputs, "inputs")
-        extent = read_extent(given, program.inputs, init, lengths, max_seq_len)
 
-        states, stacks, counts = run(program, init, given, extent, backend)
+        def start_of(node: Node) -> Any:
+            if isinstance(node, PrevTensorRef) and node not in starts:
+                return node._initial_in(self)
+            return starts.get(node)
+
+        held_refs = filter(None, holders.values())
+        program = Program(self._nodes, self._function, emitted, held_refs, self._end, start_of)
+        given = self._by_node(inputs, "inputs")
+        extent = read_extent(given, program.inputs, program.init, lengths, max_seq_len)
+
+        states, stacks, counts = run(program, given, extent, backend)
 
         frames, held = dict(zip(emitted, stacks, strict=True)), dict(zip(program.refs, states, strict=True))
         lasts = {}
@@ -154,8 +160,7 @@ class Loop(nn.Module):
             if isinstance(holder, PrevTensorRef):
                 lasts[node.name] = held[holder]
             else:
-                own = node._initial_in(self) if isinstance(node, PrevTensorRef) else None
-                lasts[node.name] = last_frames(frames[node], counts, starts.get(node, own))
+                lasts[node.name] = last_frames(frames[node], counts, start_of(node))
         return Output({node.name: frames[node] for node in stacked}, lasts, counts)
 
     def extra_repr(self) -> str:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import _pytree as pytree
 
+from .trees import leaves
+
 if TYPE_CHECKING:
     from .loop import Loop
 
@@ -33,7 +35,7 @@ class Node:
     @property
     def dependencies(self) -> tuple[str, ...]:
         """The names of the nodes that this one is computed from."""
-        return tuple(dict.fromkeys(node.name for node in pytree.tree_leaves((self._args, self._kwargs))))
+        return tuple(dict.fromkeys(node.name for node in leaves((*self._args, *self._kwargs.values()))))
 
     def __repr__(self) -> str:
         return f"<{self._kind} {self.name!r}>"
@@ -95,4 +97,5 @@ class PrevTensorRef(Node):
 
     def _initial_in(self, loop: "Loop") -> Any:
         # Read afresh, since `.to()` and `functional_call` replace the tensors.
-        return pytree.tree_map(functools.partial(getattr, loop.initial), self._initial_keys)
+        keys, read = self._initial_keys, functools.partial(getattr, loop.initial)
+        return read(keys) if isinstance(keys, str) else pytree.tree_map(read, keys)

@@ -7,17 +7,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .nodes import Node, PrevTensorRef
+from .trees import leaves
 
 Values = tuple[Any, ...]
-
-
-def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`tree_map`, but quick for the tensors and tuples that most steps hold, and keeping None."""
-    if isinstance(tree, Tensor):
-        return function(tree, *others)
-    if type(tree) is tuple:
-        return tuple([map_tensors(function, *parts) for parts in zip(tree, *others, strict=True)])
-    return pytree.tree_map(lambda *leaves: None if leaves[0] is None else function(*leaves), tree, *others)
 
 
 class Program:
@@ -30,12 +22,15 @@ class Program:
         emitted: Sequence[Node],
         also_needed: Iterable[Node],
         end: tuple[Node, bool] | None,
+        start_of: Callable[[PrevTensorRef], Any],
     ) -> None:
         self.emitted = emitted
         self.end = None if end is None else end[0]
         self.include_eos = end is None or end[1]
         needed = _reachable(nodes, [*emitted, *also_needed, *([self.end] if self.end else [])])
         self.refs = [node for node in needed if isinstance(node, PrevTensorRef)]
+        self.init = tuple(map(start_of, self.refs))
+        self._kinds = _kinds(self.init)
         self.inputs = [node for node in needed if node._kind == "input"]
         # The step index, if it is needed, comes last.
         self.uses_step = nodes["step"] in needed
@@ -59,8 +54,8 @@ class Program:
                 error.add_note(f"in the loop's layer {node.name!r}")
                 raise
         new_states = tuple([values[target] for target in self._targets])
-        for ref, old, new in zip(self.refs, states, new_states, strict=True):
-            if not _is_alike(old, new):
+        for ref, old, kinds, new in zip(self.refs, states, self._kinds, new_states, strict=True):
+            if _kinds(new) != kinds:
                 raise ValueError(
                     f"{ref.target!r} is {_describe(new)}, but the initial value of {ref.name!r} is "
                     f"{_describe(old)}; give initial the target's nesting, shape, dtype and device"
@@ -90,24 +85,16 @@ def _reachable(nodes: Mapping[str, Node], roots: list[Node]) -> list[Node]:
 
 
 def _holds_tensors(tree: Any) -> bool:
-    return isinstance(tree, Tensor) or all(
-        isinstance(leaf, Tensor | None) for leaf in pytree.tree_leaves(tree)
-    )
+    return isinstance(tree, Tensor) or all(isinstance(leaf, Tensor | None) for leaf in leaves(tree))
 
 
-def _is_alike(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor):
-        return isinstance(new, Tensor) and (old.shape, old.dtype, old.device) == (
-            new.shape,
-            new.dtype,
-            new.device,
-        )
-    if type(old) is tuple:
-        return type(new) is tuple and len(old) == len(new) and all(map(_is_alike, old, new))
-    try:
-        return all(pytree.tree_leaves(pytree.tree_map(_is_alike, old, new)))
-    except ValueError:
-        return False
+def _kinds(tree: Any) -> Any:
+    """The tree with what must not change between steps for each leaf."""
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype, tree.device
+    if type(tree) is tuple:
+        return tuple(map(_kinds, tree))
+    return type(tree) if pytree.tree_is_leaf(tree) else pytree.tree_map(_kinds, tree)
 
 
 def _describe(tree: Any) -> str:

@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._scan import scan, scan_until
 from .arguments import Extent
 from .nodes import Node
-from .program import Program, Values, map_tensors
+from .program import Program, Values
+from .trees import leaves, map_tensors
 
 
 def run(
-    program: Program, init: Values, inputs: Mapping[Node, Any], extent: Extent, backend: str
+    program: Program, inputs: Mapping[Node, Any], extent: Extent, backend: str
 ) -> tuple[Values, Values, Tensor]:
     """The final states, the stacks of the emitted nodes, and each row's length."""
-    steps, rows, lengths, device = extent
+    (steps, rows, lengths, device), init = extent, program.init
     # Slicing a whole input would cost a copy of its gradient.
     xs = map_tensors(
         lambda x: x if len(x) == steps else x[:steps], tuple(inputs[node] for node in program.inputs)
     )
     # scan's own `lengths` serves unless something is shared by the rows.
-    has_shared = program.uses_step or any(x.ndim == 1 for x in pytree.tree_leaves(xs))
+    has_shared = program.uses_step or any(x.ndim == 1 for x in leaves(xs))
     if steps and (program.end or (lengths is not None and has_shared)):
-        return _run_until_ended(program, init, xs, extent, backend)
+        return _run_until_ended(program, xs, extent, backend)
     if program.uses_step:
         xs += (torch.arange(steps, device=device),)
     is_ragged = lengths is not None and steps > 0
@@ -45,20 +45,20 @@ def run(
         step, carry, xs, steps=steps, lengths=lengths if is_ragged else None, backend=backend
     )
     if rows is None:
-        rows = next((stack.shape[1] for stack in pytree.tree_leaves(stacks) if _has_rows(stack)), None)
+        rows = next((stack.shape[1] for stack in leaves(stacks) if _has_rows(stack)), None)
     if lengths is None:
         lengths = torch.full(() if rows is None else (rows,), steps, device=device)
     return states if init else (), stacks, lengths
 
 
 def _run_until_ended(
-    program: Program, init: Values, xs: Values, extent: Extent, backend: str
+    program: Program, xs: Values, extent: Extent, backend: str
 ) -> tuple[Values, Values, Tensor]:
     """A row that has ended evaluates its first step again, detached, and the result is thrown away.
 
     Its frozen state or its padding would not do: either may index out of range, or turn a gradient into NaN.
     """
-    steps, rows, lengths, device = extent
+    (steps, rows, lengths, device), init = extent, program.init
     idle_states, idle_xs = map_tensors(Tensor.detach, init), map_tensors(lambda x: x.detach()[0], xs)
     if rows is None:
         # Only the end itself can tell how many rows there are.
