@@ -1,4 +1,4 @@
-"""Attention written straight from its definition, with dense float64 tensors, and a way to compare with it."""
+"""Attention written from its definition, with dense float64 tensors, and a way to compare with it."""
 
 import torch
 

@@ -98,7 +98,7 @@ def random_case(seed):
 
 
 def tolerance_of(q, options):
-    # A row with one tiny score has gradients near 1e6 under l1, and float32 has few digits left after a long ALiBi.
+    # A row with one tiny score has gradients near 1e6 under l1; a long ALiBi uses up digits of float32.
     return TOLERANCES[q.dtype] * (
         100 if options["normalize"] == "l1" or (q.dtype == torch.float32 and "alibi" in options) else 1
     )
@@ -128,7 +128,6 @@ def check(seed, backend):
         raise
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
 def test_nan_in_what_takes_no_part_changes_nothing(backend):
     for seed in range(1000, 1000 + CASES // 2):
         q, k, v, pattern, options = random_case(seed)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._backend import check_backend, fall_back
 from .._patterns import BlockPattern2d
-from . import arguments, ops
-from .call import Call, compute_dtype
+from . import arguments, flex, ops
+from .call import TENSORS, Call, compute_dtype
+from .layouts import checked_offsets
+from .modes import is_traced
 
 Patterns = BlockPattern2d | Sequence[BlockPattern2d]
 Causal = bool | Literal["strict"]
@@ -73,9 +75,9 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over the active tiles of `pattern`, in time proportional to their number.
 
-    Query i sits at position `p = i + q_offset` and key slot n at `j = n + kv_offset`. A query sees a key if neither
-    position is negative, the tile `(p // block_size, j // block_size)` is on, and every rule below allows it.
-    A query that sees nothing gives 0.
+    Query i sits at position `p = i + q_offset` and key slot n at `j = n + kv_offset`. A query sees a key if
+    neither position is negative, the tile `(p // block_size, j // block_size)` is on, and every rule below
+    allows it. A query that sees nothing gives 0.
 
     Args:
         q: `[B, H, Tq, D]`.
@@ -130,9 +132,16 @@ def attention(
         normalize=normalize,
         dropout_p=dropout_p,
         backend=backend if q.is_cpu else "torch",
-        # Last, so that a refused call leaves the generator as it was.
-        seeds=torch.randint(2**32, (2,), device=q.device) if dropout_p > 0 else None,
+        seeds=None,
     )
+    if dropout_p > 0:
+        if not is_traced(call[:TENSORS]):
+            checked_offsets(call)  # A refused call must leave the generator as it was.
+        call = call._replace(seeds=torch.randint(2**32, (2,), device=q.device))
+    if backend == "auto" and q.device.type in flex.DEVICES and not return_lse:
+        flexed = flex.attend(call, patterns)
+        if flexed is not None:
+            return flexed
     out, statistics = ops.attend(call)
     if dtype != q.dtype:
         out = out.to(q.dtype)

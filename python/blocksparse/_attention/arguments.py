@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._patterns import BlockPattern2d
-from .call import FAR
+from .call import FAR, MAX_OFFSET
+from .modes import is_autocast
 
 NORMALIZATIONS = ("softmax", "none", "l1")
 
@@ -46,9 +47,7 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(f"{_shapes(q, k, v)}; the lengths of k and v (axis 2) must be equal")
     for heads in (k_shape[1], v_shape[1]):
         if q_shape[1] != 0 and (heads == 0 or q_shape[1] % heads != 0):
-            raise ValueError(
-                f"{_shapes(q, k, v)}; the heads of k and of v (axis 1) must each divide those of q"
-            )
+            raise ValueError(f"{_shapes(q, k, v)}; the heads (axis 1) of k and v must each divide those of q")
     device = q.device
     if k.device != device or v.device != device:
         raise ValueError(
@@ -65,10 +64,6 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             "convert them to one of float32, float64, bfloat16 and float16"
         )
     return q, k, v
-
-
-def is_autocast(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def patterns(pattern: object, heads: int) -> Sequence[BlockPattern2d]:
@@ -133,14 +128,15 @@ def offset(name: str, value: object, q: Tensor) -> tuple[int, Tensor | None]:
     """An offset for all batch rows, or one for each."""
     if not isinstance(value, Tensor):
         checked = integer(name, value, "an int, or an integer tensor [batch]")
-        if isinstance(checked, int) and abs(checked) > FAR // 4:
+        # A compiler would make this a condition on a symbolic length. Rust checks again.
+        if not torch.compiler.is_compiling() and abs(checked) > MAX_OFFSET:
             raise ValueError(f"{name}={value} is too large; keep it within 2**60 of 0")
         return checked, None
     if value.dtype not in _INTEGERS:
         raise TypeError(f"{name} is {_describe(value)}; pass an int, or an integer tensor [batch]")
     if value.dim() != 0 and value.shape != q.shape[:1]:
         raise ValueError(
-            f"{name} is {_describe(value)} and q has shape {tuple(q.shape)}; pass one for each batch row"
+            f"{name} is {_describe(value)} and q has shape {tuple(q.shape)}; pass one per batch row"
         )
     if value.device.type != "cpu":
         _check_device(name, value, q)

@@ -39,7 +39,7 @@ class Call(NamedTuple):
         return float(max(self.q.shape[3], 1) ** -0.5) if self.scale is None else self.scale
 
     def output_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the result, and of its statistics: each query's softmax shift, then the total that divided it."""
+        """Of the result, and of its statistics: each query's softmax shift, then its total."""
         batch, heads, queries, _ = self.q.shape
         return (batch, heads, queries, self.v.shape[3]), (2, batch, heads, queries)
 
@@ -49,12 +49,13 @@ TENSORS = Call._fields.index("kv_offsets") + 1
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi, Tensor? key_mask, Tensor? document_ids, "
-    "Tensor? seeds, Tensor? q_offsets, Tensor? kv_offsets, SymInt q_offset, SymInt kv_offset, str[] patterns, "
-    "SymInt least_distance, SymInt most_distance, float? scale, str normalize, float dropout_p, str backend"
+    "Tensor? seeds, Tensor? q_offsets, Tensor? kv_offsets, SymInt q_offset, SymInt kv_offset, "
+    "str[] patterns, SymInt least_distance, SymInt most_distance, float? scale, str normalize, "
+    "float dropout_p, str backend"
 )
 
-# Beyond every distance, as lengths and offsets stop at 2**60.
-FAR = 2**62
+MAX_OFFSET = 2**60
+FAR = 2**62  # Beyond every distance.
 
 
 class Saved(NamedTuple):

@@ -1,7 +1,8 @@
 """The torch kernel, for any device: gathers each tile's keys and multiplies many tiles at once.
 
-Backward recomputes the scores piece by piece, with the formulas of rust/attention/src/backward.rs, so memory does not
-grow with the number of tiles. Both passes are made of differentiable operations, which gives higher derivatives.
+Backward recomputes the scores piece by piece, with the formulas of rust/attention/src/backward.rs, so memory
+does not grow with the number of tiles. Both passes are made of differentiable operations, which gives higher
+derivatives.
 """
 
 import contextlib
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import dropout
-from .arguments import is_autocast
 from .call import DIFFERENTIABLE, Call, Saved
+from .modes import is_autocast
 from .pieces import Piece, pieces
 
 _L1_EPSILON = 1e-6

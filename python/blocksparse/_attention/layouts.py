@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from .._native import attention as native
-from .call import FAR, Call
+from .call import MAX_OFFSET, Call
 
 MAX_LAYOUTS = 64
 MAX_CACHED_SIZE = 1 << 21  # Tiles and spans in all: about 50 MB.
@@ -67,9 +67,7 @@ _parse = functools.lru_cache(maxsize=256)(native.Pattern)
 def layout_of(call: Call) -> Layout:
     """For a call with at least one batch row and one head."""
     lengths = call.q.shape[2], call.k.shape[2]
-    offsets = _offsets(call)
-    if call.document_ids is not None:
-        _check_slots(offsets, *lengths)
+    offsets = checked_offsets(call)
     distances = call.least_distance, call.most_distance
     key = tuple(call.patterns), offsets, lengths, distances
     layout = cache.get(key)
@@ -89,13 +87,18 @@ def _distinct(items: Sequence[_Item]) -> tuple[list[_Item], list[int]]:
     return list(indices), of_items if len(indices) > 1 else [0]
 
 
-def _offsets(call: Call) -> tuple[tuple[int, int], ...]:
-    """(q_offset, kv_offset), for all batch rows or for each."""
-    if call.q_offsets is None and call.kv_offsets is None:
-        return ((call.q_offset, call.kv_offset),)
-    rows = call.q.shape[0]
-    of_queries = _values("q_offset", call.q_offset, call.q_offsets, rows)
-    return tuple(zip(of_queries, _values("kv_offset", call.kv_offset, call.kv_offsets, rows), strict=True))
+def checked_offsets(call: Call) -> tuple[tuple[int, int], ...]:
+    """(q_offset, kv_offset), for all batch rows or for each. This reads the values of tensors."""
+    offsets: tuple[tuple[int, int], ...] = ((call.q_offset, call.kv_offset),)
+    if call.q_offsets is not None or call.kv_offsets is not None:
+        rows = call.q.shape[0]
+        of_queries = _values("q_offset", call.q_offset, call.q_offsets, rows)
+        offsets = tuple(
+            zip(of_queries, _values("kv_offset", call.kv_offset, call.kv_offsets, rows), strict=True)
+        )
+    if call.document_ids is not None:
+        _check_slots(offsets, call.q.shape[2], call.k.shape[2])
+    return offsets
 
 
 def _values(name: str, for_all: int, for_each: Tensor | None, rows: int) -> list[int]:
@@ -105,9 +108,9 @@ def _values(name: str, for_all: int, for_each: Tensor | None, rows: int) -> list
         values: list[int] = for_each.tolist()
     except RuntimeError:  # Under torch.func a tensor has no storage, but can still give its items.
         values = [int(value) for value in for_each]
-    if max(map(abs, values)) > FAR // 4:
+    if any(abs(value) > MAX_OFFSET for value in values):
         raise ValueError(f"{name}={values} is too large; keep it within 2**60 of 0")
-    return values * (rows // len(values))
+    return values * rows if len(values) == 1 else values
 
 
 def _check_slots(offsets: Sequence[tuple[int, int]], queries: int, keys: int) -> None:
@@ -115,7 +118,7 @@ def _check_slots(offsets: Sequence[tuple[int, int]], queries: int, keys: int) ->
         first, end = max(q_offset, 0), q_offset + queries
         if first < end and (first < kv_offset or end > kv_offset + keys):
             raise ValueError(
-                f"document_ids covers positions {kv_offset} to {kv_offset + keys - 1} (kv_offset={kv_offset}), "
-                f"but there are queries at {first} to {end - 1} (q_offset={q_offset}); "
-                "each query needs a key slot at its own position to give it a document"
+                f"document_ids covers positions {kv_offset} to {kv_offset + keys - 1} "
+                f"(kv_offset={kv_offset}), but there are queries at {first} to {end - 1} "
+                f"(q_offset={q_offset}); each query needs a key slot at its own position"
             )

@@ -1,7 +1,8 @@
 """Ties the kernels to autograd, to torch's compilers and to its function transforms.
 
-Whatever traces a call sees the operators `blocksparse::attention` and `blocksparse::attention_backward`. A plain
-eager call reaches the same functions directly, since the dispatcher would cost as much as a step of decoding.
+Whatever traces a call sees the operators `blocksparse::attention` and `blocksparse::attention_backward`. A
+plain eager call reaches the same functions directly, since the dispatcher would cost as much as a step of
+decoding.
 """
 
 from collections.abc import Sequence
@@ -9,52 +10,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._backend import fall_back
 from . import gathered, native
 from .call import DIFFERENTIABLE, SCHEMA, TENSORS, Call, Saved
-
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+from .modes import is_traced, is_transformed, needs_gradient, why_backward_needs_torch
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The result, in float32 or float64, and its statistics."""
-    if _is_transformed(call):
+    if is_transformed(call):
         if call.backend != "torch":
             fall_back(
                 "attention", "it is under a torch.func transform or forward-mode autograd", call.backend
             )
         return gathered.forward(call, may_read_values=False)
     outputs: tuple[Tensor, Tensor]
-    if _is_traced(call[:TENSORS]):
+    if is_traced(call[:TENSORS]):
         outputs = torch.ops.blocksparse.attention(*call)
-    elif torch.is_grad_enabled() and torch._C._any_requires_grad(*call[:DIFFERENTIABLE]):
+    elif needs_gradient(call):
         outputs = _Attention.apply(*call)
     else:
         outputs = _forward(call)
     return outputs
-
-
-def _is_transformed(call: Call) -> bool:
-    if torch._C._are_functorch_transforms_active():
-        return True
-    return forward_ad._current_level >= 0 and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in call[:DIFFERENTIABLE]
-    )
-
-
-def _is_traced(tensors: Sequence[Any]) -> bool:
-    """Whether something may be recording operators, or the tensors may hold no data."""
-    return bool(
-        torch.compiler.is_compiling()
-        or tensors[0].is_meta
-        or not _PLAIN.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack()
-        or torch.overrides.has_torch_function_unary(tensors[0])
-        or torch._is_functional_tensor(tensors[0])
-        or torch._C._is_tracing()
-    )
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -97,26 +75,16 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | 
     saved = Saved(out, statistics, grad_out, None if grad_statistics is None else grad_statistics[1])
     wanted = list(ctx.needs_input_grad[:DIFFERENTIABLE])
 
-    if cause := _needs_torch(grad_out):
+    if cause := why_backward_needs_torch(grad_out):
         if call.backend != "torch":
             fall_back("attention's backward", cause, call.backend)
         gradients = iter(_backward(*call._replace(backend="torch"), *saved, wanted))
-    elif _is_traced([*saved, *tensors]):
+    elif is_traced([*saved, *tensors]):
         gradients = iter(torch.ops.blocksparse.attention_backward(*call, *saved, wanted))
     else:
         gradients = iter(_backward(*call, *saved, wanted))
     others = [None] * (len(call) - DIFFERENTIABLE)
     return (*(next(gradients) if is_wanted else None for is_wanted in wanted), *others)
-
-
-def _needs_torch(grad_out: Tensor) -> str | None:
-    if torch.is_grad_enabled():
-        return "create_graph=True asks for a gradient that can be differentiated again"
-    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad_out):
-        return "its incoming gradient is batched or under a torch.func transform"
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(grad_out).tangent is not None:
-        return "its incoming gradient has a forward-mode tangent"
-    return None
 
 
 class _Attention(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Cuts a layout into pieces of index tensors, each small enough for the torch kernel to gather and multiply."""
+"""Cuts a layout into pieces of index tensors, each small enough for the torch kernel to gather."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 from .call import Call
 from .layouts import layout_of
 
-# The most elements in a piece's scores or gathered keys: what stays in a CPU's cache, or keeps an accelerator busy.
+# The most elements in a piece's scores or gathered keys: to fit a CPU's cache, or to keep a GPU busy.
 _CPU_ELEMENTS = 1 << 21
 _DEVICE_ELEMENTS = 1 << 25
 
@@ -58,7 +58,7 @@ def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
 
 
 def _alike(tiles: _Table, most_keys: int) -> Iterator[_Table]:
-    """Groups of tiles whose sizes differ by less than a half, each with at most `most_keys` keys, or one tile."""
+    """Groups of tiles of about one size, each with at most `most_keys` keys or else a single tile."""
     tiles = tiles[tiles[:, 4] > 0]
     classes = np.ceil(2 * np.log2(tiles[:, [1, 4]])) @ (1000, 1)
     for size_class in np.unique(classes):
@@ -98,7 +98,7 @@ def _hide_keys(call: Call, piece: Piece) -> Piece:
 
 
 def _drop_unseen(piece: Piece) -> Piece:
-    """Skips the keys that nobody sees. Counting them would stall an accelerator, so that is left to the CPU."""
+    """Skips the keys that nobody sees. Counting them would stall a GPU, so this is for the CPU."""
     is_seen = piece.visible.any(dim=(0, 3), keepdim=True)
     order = is_seen.argsort(dim=4, descending=True, stable=True)[..., : max(1, int(is_seen.sum(4).max()))]
     return piece._replace(

@@ -52,7 +52,7 @@ class AttentionCache:
         return f"AttentionCache(length={self._length})"
 
     def _extended(self, new: dict[str, Tensor], *, in_place: bool) -> dict[str, Tensor]:
-        """The stores with `new` after the tokens held. Those stay as they are, so a failure changes nothing."""
+        """The stores with `new` after the tokens held. Those stay, so a failure changes nothing."""
         if not self._length:
             return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in new.items()}
         old, k = dict(self._stores), new["k"]
@@ -86,9 +86,9 @@ class AttentionCache:
 class BlockSparseAttention(nn.Module):
     """Multi-head self-attention over the tiles of `pattern`: `[batch, length, dim]` to the same shape.
 
-    `kv_heads` (a divisor of `heads`) groups the keys and values, `head_dim` is `dim // heads` by default, `bias`
-    is that of the four projections, and `dropout` acts in training only. The other options are those of
-    `blocksparse.attention`. The `state_dict` holds `q_proj`, `k_proj`, `v_proj` and `out_proj`.
+    `kv_heads` (a divisor of `heads`) groups the keys and values, `head_dim` is `dim // heads` by default,
+    `bias` is that of the four projections, and `dropout` acts in training only. The other options are those
+    of `blocksparse.attention`. The `state_dict` holds `q_proj`, `k_proj`, `v_proj` and `out_proj`.
     """
 
     __module__ = "blocksparse.nn"
@@ -139,9 +139,7 @@ class BlockSparseAttention(nn.Module):
     def new_cache(self) -> AttentionCache:
         """An empty cache for this layer. Passing it with each piece of a sequence equals passing the whole."""
         if not self.causal:
-            raise ValueError(
-                "a cache needs causal=True or 'strict': with causal=False a token sees later ones"
-            )
+            raise ValueError("a cache needs causal=True or 'strict'; causal=False sees later tokens")
         return AttentionCache(id(self))
 
     def forward(
@@ -156,9 +154,9 @@ class BlockSparseAttention(nn.Module):
     ) -> Tensor:
         """Attend over the tokens in `cache` and then `x`, and add `x` to the cache.
 
-        `key_mask` and `document_ids` are `[batch, length]`, for the tokens of `x` alone. `offset` is the position
-        of the sequence's first token: minus each row's amount of left padding, say. The cache remembers all three.
-        `bias` is added to the scores, whose keys include the cached ones.
+        `key_mask` and `document_ids` are `[batch, length]`, for the tokens of `x` alone. `offset` is the
+        position of the sequence's first token: minus each row's amount of left padding, say. The cache
+        remembers all three. `bias` is added to the scores, whose keys include the cached ones.
         """
         self._check(x, cache, offset)
         q, k, v = (

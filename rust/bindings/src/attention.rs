@@ -113,7 +113,7 @@ impl<'py, T: Element> FromPyObject<'_, 'py> for KeyArray<'py, T> {
     type Error = PyErr;
 
     fn extract(array: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Ok(array.extract().map(Self::Real).or_else(|_| array.extract().map(Self::Bits))?)
+        array.extract().map(Self::Real).or_else(|_| array.extract().map(Self::Bits))
     }
 }
 

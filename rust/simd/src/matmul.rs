@@ -249,6 +249,7 @@ pub fn multiply_panels<T: Real, S: Simd>(
         };
         let (mut a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
         if copies && height == TILE_ROWS {
+            #[allow(clippy::unnecessary_lazy_evaluations, reason = "the array is large")]
             let columns = copy.get_or_insert_with(|| [[T::ZERO; TILE_ROWS]; BLOCK_DEPTH]);
             for (col, column) in columns[..a.cols].iter_mut().enumerate() {
                 column.copy_from_slice(&a.data[col * a.col_stride..][..TILE_ROWS]);

@@ -1,0 +1,190 @@
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from attention.reference import assert_near
+from blocksparse import BlockPattern2d as Pattern
+from blocksparse.nn import BlockSparseAttention
+
+PATTERN = Pattern.window(4, 1) | Pattern.columns(4, [0])
+SAVED = Path(__file__).parents[1] / "saved" / "attention"
+
+
+def make(pattern=PATTERN, **options):
+    torch.manual_seed(0)
+    options = {"causal": True, "backend": "native", "dtype": torch.float64} | options
+    return BlockSparseAttention(16, 4, pattern, **options), torch.randn(3, 23, 16, dtype=options["dtype"])
+
+
+def in_pieces(layer, x, sizes=(7, 1, 1, 5, 0, *[1] * 9), cache=None, offset=None, **per_token):
+    cache, outputs, start = cache or layer.new_cache(), [], 0
+    for size in sizes:
+        options = {name: value[:, start : start + size] for name, value in per_token.items()}
+        outputs.append(
+            layer(x[:, start : start + size], cache=cache, offset=None if start else offset, **options)
+        )
+        start += size
+    return torch.cat(outputs, 1)
+
+
+def test_it_equals_torchs_layer_under_the_mask():
+    layer, x = make()
+    theirs = nn.MultiheadAttention(16, 4, batch_first=True, dtype=torch.float64)
+    theirs.out_proj = layer.out_proj
+    for name in ("weight", "bias"):
+        joined = torch.cat([getattr(p, name) for p in (layer.q_proj, layer.k_proj, layer.v_proj)])
+        getattr(theirs, f"in_proj_{name}").data = joined.detach()
+    assert_near(layer(x), theirs(x, x, x, attn_mask=~PATTERN.mask(23)[0, 0].tril())[0], 1e-12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kv_heads": 2, "head_dim": 6, "alibi": [0.5, 0.25, 0.1, 0.0], "window": 6},
+        {"causal": "strict", "normalize": "l1", "pattern": [Pattern.random(2, 2, seed) for seed in range(4)]},
+    ],
+)
+def test_generating_with_the_cache_equals_the_whole_pass(backend, options):
+    layer, x = make(backend=backend, **options)
+    per_token = {"key_mask": torch.rand(3, 23) < 0.8, "document_ids": (torch.rand(3, 23) < 0.1).cumsum(1)}
+    for given in ({}, per_token, {"offset": torch.tensor([0, -3, -9])}):
+        with torch.no_grad():
+            assert_near(in_pieces(layer, x, **given), layer(x, **given), 1e-10)
+
+
+def test_gradients_flow_through_the_cache():
+    layer, x = make()
+    x.requires_grad_()
+    pieces, whole = (torch.autograd.grad(y.square().sum(), x)[0] for y in (in_pieces(layer, x), layer(x)))
+    assert_near(pieces, whole, 1e-10)
+
+
+def test_a_cache_outlives_the_mode_it_was_filled_in():
+    layer, x = make()
+    cache, outputs = layer.new_cache(), []
+    modes = [torch.inference_mode, torch.inference_mode, torch.no_grad, torch.enable_grad, torch.no_grad]
+    for step, mode in enumerate(modes):
+        with mode():
+            outputs.append(layer(x[:, step : step + 1], cache=cache))
+    assert_near(torch.cat(outputs, 1), layer(x[:, :5]), 1e-10)
+
+
+@torch.no_grad()
+def test_a_left_padded_row_gives_what_it_gives_alone():
+    layer, x = make()
+    assert_near(in_pieces(layer, x, offset=torch.tensor([0, -5, 0]))[1, 5:], layer(x[1:2, 5:])[0], 1e-10)
+
+
+@torch.no_grad()
+def test_a_key_mask_may_come_with_some_calls_only():
+    layer, x = make()
+    cache, mask = layer.new_cache(), torch.ones(3, 23, dtype=torch.bool)
+    mask[0, 17] = False
+    layer(x[:, :16], cache=cache)
+    layer(x[:, 16:18], cache=cache, key_mask=mask[:, 16:18])
+    assert_near(layer(x[:, 18:], cache=cache), layer(x, key_mask=mask)[:, 18:], 1e-10)
+
+
+@torch.no_grad()
+def test_a_cache_can_be_copied_reordered_and_truncated():
+    layer, x = make()
+    cache, offset, rows = layer.new_cache(), torch.tensor([0, -1, -2]), torch.tensor([2, 2, 0, 1])
+    in_pieces(layer, x, (9, 1), cache, offset)
+    for twin in (copy.copy(cache), copy.deepcopy(cache)):
+        twin.truncate(4)
+        assert_near(
+            layer(x[:, 12:15], cache=twin), layer(x[:, [0, 1, 2, 3, 12, 13, 14]], offset=offset)[:, 4:], 1e-10
+        )
+    cache.reorder(rows)
+    assert_near(layer(x[rows, 10:], cache=cache), layer(x, offset=offset)[rows, 10:], 1e-10)
+    assert cache.length == 23
+
+
+@torch.no_grad()
+def test_a_refused_call_leaves_the_cache_as_it_was():
+    layer, x = make()
+    cache = layer.new_cache()
+    in_pieces(layer, x, (9, 1), cache)
+    for match, tokens, options in [
+        ("bias has shape", x[:, :2], {"bias": torch.zeros(5, 5)}),
+        ("cache holds 3 rows", x[:2, :2], {}),
+        ("offset=3", x[:, :2], {"offset": 3}),
+        ("document_ids must", x[:, :2], {"document_ids": torch.zeros(3, 2, dtype=torch.long)}),
+        (r"\(batch, length, 16\)", x[0], {}),
+        (r"got \(3, 23, 5\)", x[..., :5], {}),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            layer(tokens, cache=cache, **options)
+    with pytest.raises(ValueError, match="not this layer's"):
+        make()[0](x, cache=cache)
+    assert_near(layer(x[:, 10:], cache=cache), layer(x)[:, 10:], 1e-10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kv_heads": 3},
+        {"head_dim": 0},
+        {"dropout": 2},
+        {"window": 0},
+        {"alibi": [1.0]},
+        {"normalize": "l2"},
+        {"causal": 1},
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))}="):
+        make(**options)
+
+
+def test_a_layer_that_sees_ahead_has_no_cache():
+    with pytest.raises(ValueError, match="causal=False"):
+        make(causal=False)[0].new_cache()
+
+
+def test_dropout_acts_in_training_only():
+    layer, x = make(dropout=0.5)
+    assert not torch.equal(layer(x), layer(x))
+    assert torch.equal(layer.eval()(x), make()[0](x))
+
+
+def test_slopes_train_if_they_are_a_parameter():
+    layer, x = make(alibi=nn.Parameter(torch.rand(4)))
+    layer(x).square().sum().backward()
+    assert layer.alibi.grad.abs().min() > 0
+    assert "alibi" in layer.state_dict()
+    assert "alibi" not in make(alibi=torch.rand(4))[0].state_dict()
+
+
+def test_it_prints_its_pattern_and_survives_pickling():
+    layer, x = make()
+    assert repr(PATTERN) in repr(layer)
+    assert [key for key in layer.state_dict() if "weight" in key] == [
+        f"{n}_proj.weight" for n in ("q", "k", "v", "out")
+    ]
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+def test_a_saved_layer_still_opens():
+    saved = torch.load(SAVED / "layer.pt", weights_only=False)
+    fresh, _ = make(kv_heads=2)
+    fresh.load_state_dict(saved["state_dict"])
+    for layer in (saved["layer"], fresh):
+        assert_near(layer(saved["x"]), saved["y"], 1e-10)
+
+
+def test_it_compiles_whole_with_and_without_a_cache():
+    layer, x = make(kv_heads=2, alibi=[0.5, 0.25, 0.1, 0.0])
+    expected = layer(x)
+    assert_near(torch.export.export(layer, (x,)).module()(x), expected, 1e-10)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(x), expected, 1e-10)
+    with torch.no_grad():
+        assert_near(in_pieces(compiled, x, (9, *[1] * 14), layer.new_cache()), expected, 1e-10)
