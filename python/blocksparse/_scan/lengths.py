@@ -1,5 +1,8 @@
 """Per-row lengths, as a rewrite of the step that every back end can run."""
 
+# Dynamo cannot evaluate the annotations of a nested function.
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -124,6 +124,10 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order that a thread makes them."""
     return int(torch._C._autograd._get_sequence_nr())

@@ -1,5 +1,8 @@
 """The "traced" back end: torch's own scan operator, so that a captured graph does not grow with the length."""
 
+# Dynamo cannot evaluate the annotations of a nested function.
+from __future__ import annotations
+
 import torch
 
 from .plain import private_copies

@@ -75,7 +75,7 @@ class Run:
             snapshot_count=0 if every is None else -(-self.length // every),
         )
         if any(failure.any() for failure in failures):
-            raise Declined("a matrix is singular or not positive definite")
+            raise Declined("a check of the data fails, such as that a matrix is not singular")
         return finals, Kept(
             dict(enumerate(stacks[: len(self.stack_axes)])), stacks[len(self.stack_axes) :], snapshots
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._backend import UnsupportedError
-from ..record.autograd_graph import local_gradients
+from ..record.autograd_graph import local_gradients, outside_backward
 from ..record.recording import Recording
 from ..record.replay import replay
 from ..record.trace import slot_at
@@ -53,6 +53,13 @@ def backward_in_torch(
         for time in range(run.length)[:: -1 if run.reverse else 1]:
             carry, y = step(carry, [leaf[time] for leaf in slices])
             ys.append(y)
-        leaves = zip(*(ys[::-1] if run.reverse else ys), strict=True)
-        stacked = [torch.stack(steps, axis) for steps, axis in zip(leaves, run.stack_axes, strict=True)]
-    return local_gradients(carry + stacked, cotangents, init + xs + captured)
+        by_leaf = zip(*(ys[::-1] if run.reverse else ys), strict=True)
+        stacked = [torch.stack(steps, axis) for steps, axis in zip(by_leaf, run.stack_axes, strict=True)]
+    outputs, leaves = carry + stacked, init + xs + captured
+    if recording.custom_functions():
+        return outside_backward(lambda: local_gradients(outputs, cotangents, leaves))
+    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad and pair[1] is not None]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    ends, given = [end for end, _ in pairs], [cotangent for _, cotangent in pairs if cotangent is not None]
+    found = iter(torch.autograd.grad(ends, wanted, given, create_graph=torch.is_grad_enabled(), allow_unused=True))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]

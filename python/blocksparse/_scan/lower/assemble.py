@@ -13,6 +13,8 @@ from .value import COPY, Value, broadcast_shape
 # Picks out a region of a new node, given the view of all of it.
 Region = Callable[[Value], Value]
 
+ADD_PRODUCT: Op = ("dot", (("onto", True),))
+
 
 def elements(shape: Sequence[int], access: Access) -> NDArray[Any]:
     """The index of every element that an access touches."""

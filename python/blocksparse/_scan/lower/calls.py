@@ -21,6 +21,7 @@ from .table import TABLE, Context, Entry
 from .value import Value
 
 _DEEPEST_DECOMPOSITION = 8
+_LACKING = "the engine lacks this operation"
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
 
 
@@ -156,7 +157,7 @@ class Lowering:
             operator = getattr(functional, private.schema(operator).overload_name or "default", operator)
         definition = None if facts_of(operator).written else private.decomposition(operator)
         if definition is None or self._depth == _DEEPEST_DECOMPOSITION:
-            raise Declined("the engine lacks this operation")
+            raise Declined(_LACKING)
         sources: dict[int, Slot] = {}
 
         def example(slot: Slot) -> Tensor:
@@ -180,5 +181,8 @@ class Lowering:
                     self.graph, kind_of(self.graph, constant.dtype), constant.item(), constant.shape
                 ),
             )
-        inner.lower(range(len(recorder.trace.calls)))
+        try:
+            inner.lower(range(len(recorder.trace.calls)))
+        except Declined as refusal:
+            raise Declined(_LACKING) from refusal
         return [slot and inner.value(slot) for slot in slots]

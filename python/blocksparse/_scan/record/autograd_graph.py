@@ -5,8 +5,8 @@ depends on another is counted twice, and it fires the user's hooks.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .. import torch_private as private
 
 # An autograd node, and which of its inputs.
 Edge = tuple[Any, int]
+Result = TypeVar("Result")
 
 
 def _identity(edge: Edge) -> Hashable:
@@ -54,6 +55,18 @@ def nodes_between(outputs: Iterable[Hashable], inputs: Any) -> list[Any]:
             if not waiting[later]:
                 order.append(later)
     return order
+
+
+def outside_backward(work: Callable[[], Result]) -> Result:
+    """Run something that calls nodes. During `torch.autograd.grad`, a node skips every gradient that that call has
+    not asked for; so the work is moved into a nested `backward`, which asks for all."""
+    if not private.in_backward():
+        return work()
+    results, grad_enabled = [], torch.is_grad_enabled()
+    trigger = torch.zeros((), device="cpu", requires_grad=True)
+    trigger.register_hook(lambda _: results.append(torch.set_grad_enabled(grad_enabled)(work)()))
+    trigger.backward()
+    return results[0]
 
 
 def zero_gradient(metadata: Any) -> Tensor | None:

@@ -80,7 +80,8 @@ class FunctionGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
-        if recorder.is_busy:
+        # Under `torch.func.grad`, differentiating is just more operators.
+        if recorder.is_busy or (func is torch.autograd.grad and private.in_functorch_transform()):
             pass
         elif func in _READING:
             recorder.object_to_reading(_READING[func])

@@ -11,7 +11,7 @@ from ..errors import Declined
 from ..plain import private_copies
 from ..step import FlatStep, Leaves
 from ..torch_private import Operator
-from .autograd_graph import call_node, edge_of, edges_from, nodes_between, zero_gradient
+from .autograd_graph import call_node, edge_of, edges_from, nodes_between, outside_backward, zero_gradient
 from .guards import guarded
 from .recorder import Recorder, Rules
 from .trace import Slot
@@ -98,6 +98,9 @@ class Recording:
         return [function for function in map(private.custom_function, self.nodes()) if function is not None]
 
     def record_backward(self) -> None:
+        outside_backward(self._record_backward)
+
+    def _record_backward(self) -> None:
         """Call each of the step's autograd nodes on placeholders, so that the lowering can wire them up at will."""
         recorder, trace = self._recorder, self.trace
         recorder.is_probing, recorder.first_writable = True, len(trace.tensors)

@@ -102,7 +102,7 @@ impl Plan {
     fn run_once(&self, stage: Stage, arena: &mut [u8]) -> Result<()> {
         let (packs, scratch) = (&self.once.packing.for_one_call(), &mut Scratch::default());
         self.once.sequences(stage)[0].1.run(
-            &mut Memory { local: arena, shared: &[], packs, scratch },
+            &mut Memory { local: arena, shared: cast_slice::<u64, u8>(&[]), packs, scratch },
             0,
             1,
             false,

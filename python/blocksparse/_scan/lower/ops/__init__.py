@@ -1,5 +1,5 @@
 """The entries of the table, one module for each family of operators."""
 
-from . import comparisons, indexing, linear_algebra, pointwise, products, reductions, structure
+from . import comparisons, convolution, indexing, linear_algebra, pointwise, products, reductions, structure
 
-__all__ = ["comparisons", "indexing", "linear_algebra", "pointwise", "products", "reductions", "structure"]
+__all__ = ["comparisons", "convolution", "indexing", "linear_algebra", "pointwise", "products", "reductions", "structure"]

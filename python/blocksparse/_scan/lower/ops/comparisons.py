@@ -76,6 +76,11 @@ def signbit(context: Context, x: Value) -> Value:
     return (x if x.kind == "i64" else x.constant(1).map("copysign", x)) < 0
 
 
+@entry("_assert_async")
+def assert_true(context: Context, x: Value, *_: str) -> None:
+    context.graph.failures.append(x.eq(0).to(context.graph.truth_kind).as_node())
+
+
 @entry("where")
 def select(context: Context, condition: Value, then: Value, otherwise: Value) -> Value:
     return where(_truth(condition), context.typed(then), context.typed(otherwise))

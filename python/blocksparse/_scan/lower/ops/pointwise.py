@@ -125,6 +125,12 @@ def logaddexp(a: Value, b: Value) -> Value:
     return where(abs(a).eq(math.inf) * a.eq(b), a, a.map("max", b) + exp(-abs(a - b)).map("log1p"))
 
 
+def hypot(a: Value, b: Value) -> Value:
+    large, small = abs(a).map("max", abs(b)), abs(a).map("min", abs(b))
+    ratio = where(large.eq(0), 0, small / large)
+    return where(abs(a).eq(math.inf) + abs(b).eq(math.inf), math.inf, large * sqrt(1 + ratio * ratio))
+
+
 def rounded(x: Value, decimals: Value | None = None) -> Value:
     digits = 0 if decimals is None else decimals.number
     assert digits is not None
@@ -192,7 +198,7 @@ def elu_backward(
     grad: Value, alpha: Value, scale: Value, input_scale: Value, is_result: bool, x: Value
 ) -> Value:
     slope = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
-    return where(x <= 0, grad * input_scale * slope, grad * scale)
+    return where(x > 0, grad * scale, grad * input_scale * slope)
 
 
 def mish_backward(grad: Value, x: Value) -> Value:
@@ -240,6 +246,7 @@ pointwise("log2", lambda x: log(x.to("f64")) / math.log(2))
 pointwise("log10", lambda x: log(x.to("f64")) / math.log(10))
 pointwise("tan", lambda x: x.map("sin") / x.map("cos"))
 pointwise("atanh", lambda x: (0.5 * (2 * abs(x) / (1 - abs(x))).map("log1p")).map("copysign", x))
+pointwise("hypot", hypot)
 pointwise("logaddexp", logaddexp)
 pointwise("xlogy", lambda x, y: where(x.eq(0) * y.eq(y), 0, x * log(y)))
 pointwise("logit", logit)
@@ -251,9 +258,12 @@ pointwise("sigmoid", sigmoid)
 pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
 pointwise("hardtanh", lambda x, low=-1, high=1: clamp(x, low, high))
-pointwise("hardtanh_backward", lambda grad, x, low, high: where((x <= low) + (x >= high), 0, grad))
+pointwise("hardtanh_backward", lambda grad, x, low, high: where((x > low) * (x < high), grad, 0))
 pointwise("hardsigmoid", lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish", lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise("hardswish_backward", lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))))
+# torch uses a sixth in single precision, whatever the dtype.
+pointwise("hardsigmoid_backward", lambda grad, x: where(abs(x) < 3, grad * 0.1666666716337204, 0))
 pointwise("leaky_relu", lambda x, slope=0.01: where(x > 0, x, x * slope))
 pointwise("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope))
 pointwise("elu", elu)

@@ -1,16 +1,18 @@
 """Matrix products, dense and block-sparse. `matmul`, `linear` and `einsum` arrive as these."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 from ...errors import Declined
-from ..assemble import overlay, whole, write
-from ..graph import Op
+from ..assemble import ADD_PRODUCT, overlay, whole, write
 from ..table import Context, Group
-from ..value import Value, dot
+from ..value import Value, dot, where
+from .pointwise import exp, log
+from .structure import triangle
 
 entry = Group("Products")
 
-_ADD_PRODUCT: Op = ("dot", (("onto", True),))
 # Each run of tiles becomes an instruction, and planning time grows with their number.
 _MOST_TILES = 16384
 
@@ -46,6 +48,34 @@ _scaled_sum("addmv", "vector")
 _scaled_sum("addr", "outer")
 
 
+def _scores(q: Value, k: Value, dropout: float, is_causal: bool, mask: Value | None, scale: float) -> Value:
+    if dropout:
+        raise Declined("dropout draws random numbers")
+    scores = q @ k.transposed * scale + (0 if mask is None else mask)
+    return where(triangle(q.constant(1, scores.shape[-2:]), 0, lower=True), scores, -math.inf) if is_causal else scores
+
+
+@entry("_scaled_dot_product_flash_attention_for_cpu", literal_floats=True, is_deterministic=True)
+def attention(
+    context: Context, q: Value, k: Value, v: Value, dropout: float = 0, is_causal: bool = False, **options: Any
+) -> list[Value]:
+    scores = _scores(q, k, dropout, is_causal, options.get("attn_mask"), options.get("scale", q.shape[-1] ** -0.5))
+    largest = scores.fold("max", [-1])
+    is_empty = largest.eq(-math.inf)
+    weights = exp(scores - where(is_empty, 0, largest))
+    total = weights.fold("sum", [-1])
+    return [weights @ v / where(is_empty, 1, total), where(is_empty, 0, log(total) + largest).select(-1, 0)]
+
+
+@entry("_scaled_dot_product_flash_attention_for_cpu_backward", literal_floats=True, is_deterministic=True)
+def attention_backward(context: Context, grad: Value, q: Value, k: Value, v: Value, *saved: Any, **options: Any) -> list[Value]:
+    out, log_total, dropout, is_causal = saved
+    scale = options.get("scale", q.shape[-1] ** -0.5)
+    weights = exp(_scores(q, k, dropout, is_causal, options.get("attn_mask"), scale) - log_total.unsqueeze(-1))
+    grad_scores = weights * (grad @ v.transposed - dot(grad, out, [-1])) * scale
+    return [grad_scores @ k, grad_scores.transposed @ q, weights.transposed @ grad]
+
+
 def _tiles(
     context: Context, weight: Value, outputs: Value, inputs: Value
 ) -> Iterator[tuple[Value, Value, Value]]:
@@ -71,7 +101,7 @@ def block_linear(
 ) -> Value:
     tiles = _tiles(context, weight, whole(x, context.shape), x)
     start = (x.constant(0) if bias is None else bias).expand(context.shape)
-    return overlay(start, [write(_ADD_PRODUCT, y, inputs, tile) for tile, y, inputs in tiles])
+    return overlay(start, [write(ADD_PRODUCT, y, inputs, tile) for tile, y, inputs in tiles])
 
 
 @entry("blocksparse::block_linear_grad_input", static_argument=2)
@@ -79,10 +109,10 @@ def block_linear_grad_input(
     context: Context, grad: Value, weight: Value, layout: Value, inputs: int
 ) -> Value:
     tiles = _tiles(context, weight, grad, whole(grad, context.shape))
-    return overlay(grad.constant(0, context.shape), [write(_ADD_PRODUCT, x, y, tile) for tile, y, x in tiles])
+    return overlay(grad.constant(0, context.shape), [write(ADD_PRODUCT, x, y, tile) for tile, y, x in tiles])
 
 
 @entry("blocksparse::block_linear_grad_weight", static_argument=2)
 def block_linear_grad_weight(context: Context, grad: Value, x: Value, layout: Value, block: int) -> Value:
     tiles = _tiles(context, whole(grad, context.shape), grad, x)
-    return overlay(grad.constant(0, context.shape), [write(_ADD_PRODUCT, *views) for views in tiles])
+    return overlay(grad.constant(0, context.shape), [write(ADD_PRODUCT, *views) for views in tiles])

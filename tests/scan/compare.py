@@ -1,0 +1,57 @@
+"""The oracle: a Python loop that shares no code with the package."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from blocksparse import scan
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def python_loop(step, init, xs=None, *, dim=0, reverse=False, out_dim=0, steps=None):
+    length = steps if steps is not None else tree_leaves(xs)[0].shape[dim]
+    carry, ys = init, [None] * length
+    for time in reversed(range(length)) if reverse else range(length):
+        x = tree_map(lambda leaf, time=time: None if leaf is None else leaf.select(dim, time), xs)
+        carry, ys[time] = step(carry, x)
+    return carry, tree_map(lambda *leaves: None if leaves[0] is None else torch.stack(leaves, out_dim), *ys)
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if leaf is not None]
+
+
+def assert_same(actual, expected, tolerance=None):
+    """Equal up to rounding, relative to the largest finite value, with NaN and infinity in the same places."""
+    for mine, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if mine is None or theirs is None:
+            assert all(each is None or not each.any() for each in (mine, theirs))
+            continue
+        finite = theirs.detach().double().nan_to_num(0, 0, 0).abs()
+        bound = tolerance or TOLERANCES.get(theirs.dtype, 0)
+        scale = max(finite.max().item(), 1e-2) if finite.numel() else 1
+        torch.testing.assert_close(mine, theirs, rtol=bound, atol=bound * scale, equal_nan=True)
+
+
+def gradients(result, inputs, used=None, **options):
+    """Of a fixed random mix of the outputs that `used` lists by position."""
+    outputs = [leaf for at, leaf in enumerate(tensors(result)) if leaf.requires_grad and (used is None or at in used)]
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(leaf.shape, generator=generator).to(leaf.dtype) for leaf in outputs]
+    if not outputs or not inputs:
+        return [None] * len(inputs)
+    return torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True, **options)
+
+
+def assert_equals_loop(step, init, xs=None, weights=(), *, backend="native", used=None, tolerance=None, checkpoint=None, **options):
+    inputs = list({id(leaf): leaf for leaf in tensors((init, xs, tuple(weights))) if leaf.requires_grad}.values())
+    expected = python_loop(step, init, xs, **options)
+    actual = scan(step, init, xs, backend=backend, checkpoint=checkpoint, **options)
+    assert_same(actual, expected, tolerance)
+    used = [at for at, leaf in enumerate(tensors(expected)) if leaf.requires_grad and (used is None or at in used)]
+    assert_same(gradients(actual, inputs, used, retain_graph=True), gradients(expected, inputs, used), tolerance)
+    return actual
+
+
+def leaf(*shape, dtype=torch.float64, scale=1.0):
+    return (scale * torch.randn(shape, dtype=torch.float64)).to(dtype).requires_grad_()

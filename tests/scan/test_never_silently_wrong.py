@@ -1,0 +1,390 @@
+"""The ways in which recording a step and replaying it can differ from running it."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from blocksparse import FallbackWarning, UnsupportedError, scan
+from blocksparse._scan.engine import native, programs
+
+from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
+
+
+def seed_everything():
+    torch.manual_seed(3)
+    random.seed(1)
+    np.random.seed(1)
+
+
+def assert_falls_back(make_step, cause, xs=None):
+    """`make_step` gives a step with fresh state. The results must equal the loop's, with one warning."""
+    xs = leaf(20, 3) if xs is None else xs
+    init = torch.ones(3, dtype=xs.dtype)
+    seed_everything()
+    expected = python_loop(make_step(), init, xs)
+    expected_gradients = gradients(expected, [xs])
+    seed_everything()
+    with pytest.warns(FallbackWarning, match=cause) as caught:
+        actual = scan(make_step(), init, xs)
+    assert [each.filename for each in caught if each.category is FallbackWarning] == [__file__]
+    assert_same(actual, expected)
+    assert_same(gradients(actual, [xs]), expected_gradients)
+    with pytest.raises(UnsupportedError, match=cause):
+        scan(make_step(), init, xs, backend="native")
+
+
+def through(function):
+    return lambda: lambda h, x: (0.5 * h + function(x),) * 2
+
+
+def assigned_data(x):
+    holder = torch.zeros_like(x)
+    holder.data = x.detach() * 2
+    return holder + x
+
+
+def hooked(x):
+    x = x * 1
+    x.register_hook(lambda grad: grad * 2)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x[0].item(),
+        lambda x: x if x[0] > 0 else -x,
+        lambda x: x * x.tolist()[0],
+        lambda x: x * float(x.detach().numpy()[0]),
+        lambda x: x * float(np.asarray(x.detach())[0]),
+        lambda x: x + torch.from_dlpack(x.detach()),
+        lambda x: x * str(x).count("-"),
+        lambda x: x * torch.tensor([x[0].detach()]),
+        lambda x: x * torch.Tensor([x[0].detach()]),
+        lambda x: x[None][:, [x.argmax(), x.argmin(), x.argmax()]][0],
+        lambda x: x[: x.argmax() + 1].sum(),
+        lambda x: x * torch.equal(x, x.abs()),
+        lambda x: x[x > 0].sum(),
+        lambda x: x * x.nonzero().shape[0],
+        assigned_data,
+        hooked,
+    ],
+)
+def test_a_step_that_looks_at_values(function):
+    xs = leaf(20, 3).detach()
+    # The first steps are alike, so comparing recordings cannot be what catches it.
+    xs[1] = xs[0]
+    assert_falls_back(through(function), "value|memory|hook|lacks", xs.requires_grad_())
+
+
+class ReadsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * abs(grad.tolist()[0])
+
+
+def test_a_backward_that_looks_at_values():
+    assert_falls_back(through(ReadsInBackward.apply), "tolist")
+
+
+def with_own_generator(make, draw):
+    def make_step():
+        generator = make(1)
+        return lambda h, x: (h + x if draw(generator) < 0.9 else h - x,) * 2
+
+    return make_step
+
+
+@pytest.mark.parametrize(
+    "make_step",
+    [
+        through(lambda x: F.dropout(x, 0.5)),
+        through(lambda x: x + torch.randn(3)),
+        through(lambda x: x if random.random() < 0.9 else -x),
+        through(lambda x: x if np.random.rand() < 0.9 else -x),
+        with_own_generator(random.Random, lambda generator: generator.random()),
+        with_own_generator(np.random.default_rng, lambda generator: generator.random()),
+        with_own_generator(np.random.RandomState, lambda generator: generator.rand()),
+    ],
+)
+def test_a_step_that_draws_random_numbers(make_step):
+    assert_falls_back(make_step, "random numbers")
+
+
+def counting(use):
+    def make_step():
+        count = iter(range(1000))
+        return lambda h, x: (use(h, x, next(count)),) * 2
+
+    return make_step
+
+
+TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(20)]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda h, x, count: h + x * count,
+        lambda h, x, count: h + x * (count / 2),
+        lambda h, x, count: h + x if count else h * x,
+        lambda h, x, count: h + x * TABLE[count],
+        lambda h, x, count: h + x * torch.tensor(count),
+        lambda h, x, count: (h.detach() if count % 2 else h) + x,
+    ],
+)
+def test_steps_that_differ(use):
+    assert_falls_back(counting(use), "the first two steps")
+
+
+@pytest.mark.parametrize(("backend", "steps"), [("auto", 3), ("torch", 3), ("auto", 30)])
+def test_s8_a_step_that_changes_a_captured_tensor(backend, steps):
+    count = torch.zeros(())
+
+    def step(carry, _):
+        count.view(1).add_(1)
+        return carry, count.clone()
+
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        _, ys = scan(step, torch.zeros(1), steps=steps, backend=backend)
+    assert ys.tolist() == list(range(1, steps + 1))
+    assert count == steps
+
+
+def test_batch_norm_updates_its_statistics_at_every_step():
+    def make_step():
+        mean, variance = torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
+        return lambda h, x: (h + F.batch_norm(x[:, None], mean, variance, training=True)[:, 0], mean.clone())
+
+    assert_falls_back(make_step, "outlives the step")
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"])
+def test_module_hooks_fire_at_every_step(register):
+    layer, calls = torch.nn.Linear(3, 3).double(), []
+    getattr(layer, register)(lambda *_: calls.append(1))
+    with pytest.warns(FallbackWarning, match="Linear has hooks"):
+        scan(lambda h, x: (layer(h) + x,) * 2, leaf(3), leaf(20, 3))[1].sum().backward()
+    assert len(calls) == 20
+
+
+@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_s9_a_later_call_sees_what_changed(backend, length):
+    layer, rate, shift = torch.nn.Linear(3, 3).double(), 0.5, leaf(3)
+
+    def step(h, x):
+        return (rate * layer(h) + x + shift,) * 2
+
+    for rate in (0.5, -0.25, 1):  # noqa: B007 (the step reads it)
+        shift = leaf(3)
+        assert_equals_loop(step, leaf(3), leaf(length, 3), [shift, *layer.parameters()], backend=backend)
+        with torch.no_grad():
+            layer.weight.mul_(0.5)
+
+
+def test_s9_eval_turns_dropout_off():
+    dropout = torch.nn.Dropout(0.5)
+    assert_falls_back(through(dropout), "random numbers")
+    assert_equals_loop(through(dropout.eval())(), leaf(3), leaf(20, 3))
+    assert_falls_back(through(dropout.train()), "random numbers")
+
+
+def threshold_with(slope):
+    class Threshold(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * slope(*ctx.saved_tensors)
+
+    return Threshold.apply
+
+
+@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_s10_functions_that_differ_only_in_backward(backend, length):
+    for slope in (torch.sigmoid, torch.cos, lambda x: 0.5, lambda x: 0.25, torch.sigmoid):
+        spike = threshold_with(slope)
+        assert_equals_loop(lambda h, x, spike=spike: (0.5 * h + spike(h + x),) * 2, leaf(3), leaf(length, 3), backend=backend)
+
+
+def test_the_derivative_is_local_and_fires_hooks_once():
+    w, seen = torch.tensor(1.0, requires_grad=True), []
+    u = 3 * w
+    u.register_hook(seen.append)
+    carry, _ = scan(lambda c, _: (c + w + u, None), torch.zeros(()), steps=10, backend="native")
+    assert seen == []
+    assert torch.autograd.grad(carry, w)[0] == 40
+    assert seen == [10]
+
+
+@pytest.mark.parametrize("checkpoint", [None, 4])
+def test_a_missing_cotangent_is_not_zero(checkpoint):
+    xs = torch.tensor([1.0] * 19 + [0.0], dtype=torch.float64, requires_grad=True)
+    # The unused output, and then the unused last carry, are square roots of 0.
+    assert_equals_loop(lambda c, x: (c + x, (x * 0).sqrt()), leaf(), xs, used=[0], checkpoint=checkpoint)
+    _, ys = assert_equals_loop(lambda c, x: ((c * x).sqrt(), c * 2), leaf().exp(), xs, used=[1], checkpoint=checkpoint)
+    assert torch.autograd.grad(ys.sum(), xs)[0].isfinite().all()
+
+
+def test_a_gradient_that_takes_several_steps_to_reach_a_carry():
+    w, zero = leaf(3), torch.zeros(3, dtype=torch.float64)
+    assert_equals_loop(lambda c, x: ((c[0] * w + x, c[0].sin(), c[1].sin(), c[2] * 2), c[3]), (zero,) * 4, leaf(20, 3).detach(), [w])
+    assert_equals_loop(lambda c, x: (x, c * x), leaf(3), leaf(20, 3).detach())
+
+
+def test_matmul_may_pick_other_operators_once_the_carry_needs_a_gradient():
+    matrices = leaf(3, 5, 4).mT
+    assert_equals_loop(lambda h, x: (torch.tanh(matrices @ h).mean(0).repeat(2)[:5] + x,) * 2, leaf(5).detach(), leaf(20, 5), [matrices])
+
+
+def test_tensors_are_told_apart_by_identity():
+    w, xs = leaf(3), leaf(20, 3)
+    frozen = w.detach()
+    assert_equals_loop(lambda c, x: ((c[0] * w + frozen * x, c[1] * 0.5 + c[0].sin() * w), w), (w, w), xs, [w])
+    assert_equals_loop(lambda c, x: (c * 0.5 + x[0] * x[1] + xs[0],) * 2, xs[0], (xs, xs), [xs])
+
+
+def test_a_fresh_constant_is_fresh_at_every_step():
+    def step(h, x):
+        t = torch.tensor([0.5, 0, 0], dtype=torch.float64)
+        t += x
+        return h * 0.5 + t, t
+
+    assert_equals_loop(step, leaf(3), leaf(20, 3))
+
+
+def test_an_array_that_the_step_writes_through():
+    def make_step():
+        array = np.zeros(3)
+        return lambda h, x: (h + x + torch.from_numpy(array).add_(x.detach() * 0 + 1),) * 2
+
+    assert_falls_back(make_step, "outlives the step")
+
+
+def test_no_grad_inside_the_step():
+    def step(h, x):
+        with torch.no_grad():
+            gate = (h * x).sigmoid()
+        return h * gate + x, gate
+
+    assert not assert_equals_loop(step, leaf(3), leaf(20, 3))[1].requires_grad
+
+
+def test_autocast_runs_the_loop():
+    layer, xs = torch.nn.Linear(3, 3), torch.randn(20, 3, requires_grad=True)
+    with torch.autocast("cpu", cache_enabled=False):
+        assert_falls_back(through(layer), "autocast", xs)
+    assert_equals_loop(through(layer)(), xs[0], xs, layer.parameters())
+
+
+def test_dual_tensors_run_the_loop():
+    step, xs = through(torch.sin)(), torch.randn(20, 3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(xs, torch.ones_like(xs))
+        with pytest.warns(FallbackWarning, match="forward-mode"):
+            results = scan(step, xs[0], dual)[1], python_loop(step, xs[0], dual)[1]
+        assert_same(*(torch.autograd.forward_ad.unpack_dual(ys).tangent for ys in results))
+
+
+def test_a_captured_subclass_runs_the_loop():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **(kwargs or {}))
+            return result * 2 if func is torch.mul else result
+
+    weight = torch.ones(3, dtype=torch.float64).as_subclass(Doubling)
+    assert_falls_back(through(lambda x: torch.mul(x, weight)), "Doubling")
+
+
+def test_inference_mode_runs_natively():
+    cell, norm = torch.nn.GRUCell(3, 4), torch.nn.LayerNorm(4)
+
+    def step(h, x):
+        h = norm(cell(x, h)) * torch.tensor(0.5)
+        return h, F.one_hot(h.argmax(-1), 4) + h.softmax(-1).reshape(2, 4).to(torch.float32)
+
+    with torch.inference_mode():
+        assert_equals_loop(step, torch.zeros(2, 4), torch.randn(20, 2, 3))
+
+
+@pytest.mark.parametrize("spike", [torch.tanh, threshold_with(torch.sigmoid)])
+def test_second_derivatives_with_inputs_that_depend_on_each_other(spike):
+    w = leaf(3)
+    found = []
+    for run in (python_loop, lambda *args: scan(*args, backend="native")):
+        u = 3 * w
+        _, ys = run(lambda h, x, u=u: (0.5 * spike(h * w + x) * u,) * 2, w * 2, torch.linspace(0, 1, 10)[:, None] * w)
+        (first,) = torch.autograd.grad(ys.square().sum(), w, create_graph=True)
+        found.append([first, *torch.autograd.grad(first.square().sum(), w)])
+    assert_same(*found)
+
+
+def test_a_second_derivative_uses_the_step_as_it_was():
+    rate, xs = 0.5, leaf(10, 3)
+    results = [run(lambda h, x: (torch.tanh(rate * h + x),) * 2, xs[0], xs) for run in (python_loop, scan)]
+    spike = threshold_with(torch.sigmoid)
+    custom = scan(lambda h, x: (spike(rate * h + x),) * 2, xs[0], xs)
+    rate = 0.9
+    assert_same(*(gradients(gradients(result, [xs], create_graph=True), [xs]) for result in results))
+    with pytest.raises(UnsupportedError, match="different Python numbers"):
+        gradients(custom, [xs], create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "bad", "error"),
+    [
+        (lambda x: TABLE[5][x.long()], 3, IndexError),
+        (lambda x: TABLE[5].gather(0, x.long()), -1, RuntimeError),
+        (lambda x: TABLE[5].scatter(0, x.long(), 1.0), 2**40, RuntimeError),
+        (lambda x: 5 // x.long(), 0, RuntimeError),
+        (lambda x: torch.linalg.solve(torch.diag(x), x), 0, torch.linalg.LinAlgError),
+        (lambda x: torch.linalg.cholesky(torch.diag(x))[0], -1, torch.linalg.LinAlgError),
+    ],
+)
+def test_data_that_fails_late_raises_what_torch_raises(function, bad, error):
+    xs = torch.ones(30, 3, dtype=torch.float64)
+    xs[25, 1] = bad
+    with pytest.raises(error) as caught:
+        scan(through(function)(), xs[0], xs, backend="native")
+    assert not isinstance(caught.value, UnsupportedError)
+
+
+def test_a_torch_that_fails_the_self_check_gets_the_loop(monkeypatch):
+    native._self_check.cache_clear()
+    monkeypatch.setattr("blocksparse._scan.torch_private.node_inputs", None)
+    try:
+        assert_falls_back(through(torch.sin), "self-check")
+    finally:
+        native._self_check.cache_clear()
+
+
+def test_new_lengths_lambdas_and_floats_share_a_plan_and_call_the_step_twice():
+    calls, plans = [], []
+    for length, rate in [(20, 0.5), (333, 0.25), (4000, 0.1)]:
+        weight = leaf(3)
+        step = lambda h, x, rate=rate, weight=weight: (calls.append(1) or rate * h * weight + x,) * 2  # noqa: E731
+        scan(step, leaf(3), leaf(length, 3))[1].sum().backward()
+        plans.append(next(reversed(programs._cache.values())))
+    assert plans[0] is plans[1] is plans[2]
+    assert len(calls) == 6
+
+
+def test_the_plan_cache_is_bounded():
+    for size in range(1, programs.MOST_CACHED_STEPS + 10):
+        scan(lambda h, x: (h + x, None), torch.zeros(size), torch.ones(8), backend="native")
+    assert len(programs._cache) == programs.MOST_CACHED_STEPS
