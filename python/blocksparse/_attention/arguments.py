@@ -80,7 +80,7 @@ def patterns(pattern: object, heads: int) -> Sequence[BlockPattern2d]:
             raise TypeError(f"pattern[{head}] is {_describe(each)}; pass a BlockPattern2d for each head")
     if len(pattern) != heads:
         raise ValueError(
-            f"pattern has {len(pattern)} entries for {heads} query heads; pass one for each head, or one pattern"
+            f"pattern has {len(pattern)} entries for {heads} query heads; pass one for each, or one for all"
         )
     return pattern[:1] if all(each._json == pattern[0]._json for each in pattern) else pattern
 
@@ -194,7 +194,7 @@ def bias(value: object, q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
     shape = (1,) * (4 - value.dim()) + tuple(value.shape)
     if len(shape) != 4 or any(size != 1 and size != whole for size, whole in zip(shape, scores, strict=True)):
         raise ValueError(
-            f"bias has shape {tuple(value.shape)}; it must broadcast to [batch, heads, queries, keys] = {scores}"
+            f"bias has shape {tuple(value.shape)}; it must broadcast to the scores' shape, {scores}"
         )
     _check_device("bias", value, q)
     return value.to(dtype).reshape(shape)

@@ -49,10 +49,8 @@ def _fits(call: Call, block_size: int) -> bool:
 
 def attend(call: Call, patterns: Sequence[BlockPattern2d]) -> Tensor | None:
     """The result, or None if flex attention does not fit the call or cannot be compiled for it."""
-    if torch.compiler.is_dynamo_compiling():
-        is_runnable = not torch.compiler.is_exporting()
-    else:
-        is_runnable = not is_traced(call[:TENSORS])
+    # Of the tracers, only dynamo can follow flex attention.
+    is_runnable = torch.compiler.is_dynamo_compiling() or not is_traced(call[:TENSORS])
     if (
         not is_runnable
         or is_transformed(call)

@@ -54,7 +54,7 @@ def use(model: Model, pattern: Patterns | Callable[[int], Patterns], *, backend:
     }
     if not settings or not owner._can_set_attn_implementation():
         raise UnsupportedError(
-            f"model is a {type(owner).__name__}, which does not attend through transformers' AttentionInterface; "
+            f"model is a {type(owner).__name__}, which does not use transformers' AttentionInterface; "
             "call blocksparse.attention in its attention layer instead"
         )
     # The mask's numbers are read on the host, so `torch.compile` must break its graph here.

@@ -137,7 +137,7 @@ class BlockSparseAttention(nn.Module):
         self.out_proj = nn.Linear(inner, self.dim, bias, device, dtype)
 
     def new_cache(self) -> AttentionCache:
-        """An empty cache for this layer. Passing it with each piece of a sequence equals passing the whole."""
+        """An empty cache. Passing it with each piece of a sequence equals passing the whole."""
         if not self.causal:
             raise ValueError("a cache needs causal=True or 'strict'; causal=False sees later tokens")
         return AttentionCache(id(self))
