@@ -223,3 +223,17 @@ def test_meta_tensors_give_shapes():
 def test_on_a_gpu():
     out = counter([0, 2], 3, True).cuda()(stack="count", last="done", max_seq_len=9, lengths=[2, 9])
     assert out.stacked["count"].tolist() == [[1, 3], [2, 0]] and out.last["done"].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_compiled_model_may_hold_a_loop(ends):
+    torch.compiler.reset()
+    loop, xs = Loop(), torch.randn(40, 2, 3)
+    loop.layer("h", nn.RNNCell(3, 4), loop.input("x"), loop.prev("h", initial=torch.zeros(2, 4)))
+    if ends:
+        loop.end(loop.layer("done", lambda x: x[:, 0] > 1, "x"), include_eos=True)
+
+    def model(xs):
+        return loop({"x": 2 * xs}, stack="h", backend="native").stacked["h"].sin()
+
+    assert_close(torch.compile(model, backend="eager")(xs), model(xs))
