@@ -111,6 +111,7 @@ def with_own_generator(make, draw):
         through(lambda x: x if random.random() < 0.9 else -x),
         through(lambda x: x if np.random.rand() < 0.9 else -x),
         with_own_generator(random.Random, lambda generator: generator.random()),
+        with_own_generator(lambda seed: [*map(str, range(99)), random.Random(seed)], lambda held: held[-1].random()),
         with_own_generator(np.random.default_rng, lambda generator: generator.random()),
         with_own_generator(np.random.RandomState, lambda generator: generator.rand()),
     ],

@@ -87,6 +87,10 @@ def storage_id(tensor: Tensor) -> int:
     return int(torch._C._storage_id(tensor))
 
 
+def direct_call(operator: Operator) -> Callable[..., Any]:
+    return operator._op  # type: ignore[no-any-return]
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 

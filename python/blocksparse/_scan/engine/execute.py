@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._runtime import as_array, empty
+from ..._runtime import as_array
 from ..errors import Declined
 from ..step import Leaves
+from .pool import empty
 from .programs import Port, Program
 
 

@@ -220,4 +220,5 @@ def programs_for(recording: Recording, checkpoint: int | None) -> Programs:
     if position is None:
         raise Declined(cause)
     side = "" if position < recording.forward_calls else "in the backward, "
-    raise Declined(f"{side}{cause} ({describe_line(recording.trace.lines[position])})")
+    line = recording.trace.lines.get(position)
+    raise Declined(f"{side}{cause}" + ("" if line is None else f" ({describe_line(line)})"))

@@ -46,7 +46,7 @@ def _entry(operator: Operator) -> Entry | None:
 @cache
 def rules_for(operator: Operator) -> Rules:
     entry = _entry(operator)
-    return Rules() if entry is None else entry.rules
+    return Rules(may_decline=not operator.is_view) if entry is None else entry.rules
 
 
 class Lowering:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -62,7 +63,8 @@ _FROM_LISTS = {
     Tensor.__setitem__,
 }
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
-_MOST_OBJECTS_SEARCHED = 200
+_WATCHED = {*_READING, *_CAUSES, *_FROM_LISTS, *_SPLITS, Tensor.__getitem__, torch.nn.functional.one_hot}
+_MOST_OBJECTS_SEARCHED = 500
 
 
 def _lists_tensor(argument: Any) -> bool:
@@ -81,7 +83,7 @@ class FunctionGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         # Under `torch.func.grad`, differentiating is just more operators.
-        if recorder.is_busy or (func is torch.autograd.grad and private.in_functorch_transform()):
+        if func not in _WATCHED or (func is torch.autograd.grad and private.in_functorch_transform()):
             pass
         elif func in _READING:
             recorder.object_to_reading(_READING[func])
@@ -136,7 +138,7 @@ def _neighbours(thing: Any) -> list[Any]:
     if isinstance(thing, partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
     if isinstance(thing, (list, tuple, dict)):
-        return list(thing.values() if isinstance(thing, dict) else thing) if len(thing) <= 16 else []
+        return list(islice(thing.values() if isinstance(thing, dict) else thing, _MOST_OBJECTS_SEARCHED))
     if isinstance(thing, torch.nn.Module):
         own = [value for name, value in vars(thing).items() if name not in private.MODULE_FIELDS]
         return [*own, *thing.children()]

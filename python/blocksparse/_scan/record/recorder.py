@@ -1,9 +1,9 @@
 """Records the operators that reach torch's dispatcher while a step runs."""
 
+import linecache
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +30,13 @@ class Rules(NamedTuple):
     static_argument: int | None = None
     # Whether it draws no random numbers in spite of its tag.
     is_deterministic: bool = False
+    # Whether to note the line that called it, which takes time.
+    may_decline: bool = True
 
 
 class Facts(NamedTuple):
+    operator: Operator
+    call: Callable[..., Any]
     # The position and name of each argument that it writes to.
     written: tuple[tuple[int, str], ...]
     reshapes_in_place: bool
@@ -41,8 +45,15 @@ class Facts(NamedTuple):
     handler: str
 
 
-@cache
+# By id, since an operator is slow to hash. Each entry keeps its operator alive.
+_FACTS: dict[int, Facts] = {}
+
+
 def facts_of(operator: Operator) -> Facts:
+    return _FACTS.get(id(operator)) or _FACTS.setdefault(id(operator), _find_facts(operator))
+
+
+def _find_facts(operator: Operator) -> Facts:
     arguments = enumerate(private.schema(operator).arguments)
     written = tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
     reshapes = private.operator_name(operator) in _RESHAPES_IN_PLACE
@@ -52,6 +63,8 @@ def facts_of(operator: Operator) -> Facts:
         aten._local_scalar_dense.default: "_read_value",
     }
     return Facts(
+        operator=operator,
+        call=private.direct_call(operator),
         written=() if reshapes else written,
         reshapes_in_place=reshapes,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
@@ -64,9 +77,12 @@ def is_recording() -> bool:
     return bool(getattr(_active, "depth", 0))
 
 
-def describe_line(line: tuple[str, int]) -> str:
-    import linecache
+def _user_line() -> tuple[str, int]:
+    frame, _ = user_frame()
+    return frame.f_code.co_filename, frame.f_lineno
 
+
+def describe_line(line: tuple[str, int]) -> str:
     source = linecache.getline(*line).strip()
     return f"{line[0]}:{line[1]}" + (f": `{source}`" if source else "")
 
@@ -82,14 +98,14 @@ class Recorder(DispatchMode):
         self.trace = Trace()
         self.obstacle: str | None = None
         self.is_probing = False
-        self.is_busy = False
         # Set while a function runs whose reads of values are understood; see `guards.py`.
         self.values_read: list[Slot] | None = None
         # By autograd node: the tensor that was the index of its `select`.
         self.index_of_node: dict[int, Slot] = {}
         self.pending_index: Slot | None = None
-        # Slots below this may no longer be written to.
-        self.first_writable = 0
+        # What must not be written to: tensors, and the memory of those that have been looked at.
+        self._unwritable: list[Tensor] = []
+        self._protected: set[int] = set()
         self._rules = rules
         self._slots: dict[int, Slot] = {}
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
@@ -107,8 +123,7 @@ class Recorder(DispatchMode):
 
     def object_to(self, cause: str) -> None:
         if self.obstacle is None:
-            frame, _ = user_frame()
-            self.obstacle = f"{cause} ({describe_line((frame.f_code.co_filename, frame.f_lineno))})"
+            self.obstacle = f"{cause} ({describe_line(_user_line())})"
         if self.is_probing:
             raise Declined(self.obstacle)
 
@@ -127,6 +142,7 @@ class Recorder(DispatchMode):
         self.trace.tensors.clear()
         self._slots.clear()
         self._detached.clear()
+        self._unwritable.clear()
 
     def known_slot(self, tensor: Tensor) -> Slot | None:
         return self._slots.get(id(tensor))
@@ -138,37 +154,40 @@ class Recorder(DispatchMode):
             return slot
         if id(tensor) not in self._detached:
             self.trace.captured.append(self.add(tensor))
+            self._unwritable.append(tensor)
             return self.trace.captured[-1]
         source = self.slot(self._detached[id(tensor)][1])
         slot = self.add(tensor)
         self.trace.calls.append(Call(aten.detach.default, (source,), (), (slot,), False, None))
-        self.trace.lines.append(("", 0))
         return slot
 
-    def _encode(self, argument: Any, takes_numbers: bool) -> Any:
-        if isinstance(argument, Tensor):
-            return self._slots.get(id(argument)) or self.slot(argument)
-        if isinstance(argument, (list, tuple)):
-            return tuple([self._encode(item, takes_numbers) for item in argument])
-        if not isinstance(argument, float):
-            return argument
-        if not takes_numbers:
-            return Literal(repr(float(argument)))
-        self.trace.numbers.append(argument)
-        return number_at(len(self.trace.numbers) - 1)
+    def _encode(self, arguments: Any, takes_numbers: bool) -> tuple[Any, ...]:
+        encoded = []
+        for argument in arguments:
+            if (slot := self._slots.get(id(argument))) is not None:
+                argument = slot
+            elif type(argument) is int:
+                pass
+            elif isinstance(argument, float) and takes_numbers:
+                self.trace.numbers.append(argument)
+                argument = number_at(len(self.trace.numbers) - 1)
+            elif isinstance(argument, float):
+                argument = Literal(repr(float(argument)))
+            elif isinstance(argument, (list, tuple)):
+                argument = self._encode(argument, takes_numbers)
+            elif isinstance(argument, Tensor):
+                argument = self.slot(argument)
+            encoded.append(argument)
+        return tuple(encoded)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts = facts_of(func)
+        facts = _FACTS.get(id(func)) or facts_of(func)
         if facts.is_composite:
             # These arrive whole under `inference_mode`.
             with self:
                 return func.decompose(*args, **(kwargs or {}))
-        self.is_busy = True
-        try:
-            with private.without_torch_functions():
-                return getattr(self, facts.handler)(func, facts, args, kwargs or {})
-        finally:
-            self.is_busy = False
+        with private.without_torch_functions():
+            return getattr(self, facts.handler)(func, facts, args, kwargs or {})
 
     def _detach(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
         # Autograd detaches what it saves. Recording that only when it is used keeps steps alike with and without it.
@@ -179,6 +198,9 @@ class Recorder(DispatchMode):
     def _lift_fresh(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
         tensor = operator(*args)
         self.trace.fresh.append((self.add(tensor), tensor.clone()))
+        # A tensor made from a NumPy array shares its memory, which it cannot resize.
+        if not tensor.untyped_storage().resizable():
+            self._unwritable.append(tensor)
         return tensor
 
     def _read_value(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
@@ -188,18 +210,18 @@ class Recorder(DispatchMode):
             self.values_read.append(self.slot(args[0]))
         return operator(*args)
 
+    def protect_all(self) -> None:
+        """From now on, only tensors that are yet to be made may be written to."""
+        self._unwritable += self.trace.tensors
+
     def _check_writes(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> None:
-        trace = self.trace
-        # A tensor made from a NumPy array shares its memory, which it cannot resize.
-        borrowed = [slot for slot, _ in trace.fresh if not trace.tensor(slot).untyped_storage().resizable()]
-        kept = trace.tensors[: self.first_writable] + [
-            trace.tensor(slot) for slot in trace.captured + borrowed
-        ]
-        storages = {private.storage_id(tensor) for tensor in kept if private.is_plain(tensor)}
+        # Most steps write to nothing, so the memory is looked up only now.
+        self._protected.update(private.storage_id(each) for each in self._unwritable if private.is_plain(each))
+        self._unwritable.clear()
         for position, name in facts.written or ((0, "self"),):
             for target in as_results(args[position] if position < len(args) else kwargs.get(name)):
                 if target is not None and (
-                    not private.is_plain(target) or private.storage_id(target) in storages
+                    not private.is_plain(target) or private.storage_id(target) in self._protected
                 ):
                     self.object_to(f"{operator} changes a tensor that outlives the step")
 
@@ -217,7 +239,7 @@ class Recorder(DispatchMode):
     def _record(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
         trace, rules = self.trace, self._rules(operator)
         encoded = self._encode(args, rules.takes_numbers)
-        named = tuple((name, self._encode(value, rules.takes_numbers)) for name, value in kwargs.items())
+        named = tuple(zip(kwargs, self._encode(kwargs.values(), rules.takes_numbers), strict=True)) if kwargs else ()
         if self.values_read or self.pending_index:
             encoded = self._with_tensor_index(operator, encoded)
         if facts.is_random and not rules.is_deterministic:
@@ -228,7 +250,7 @@ class Recorder(DispatchMode):
             trace.tensors[encoded[0].index] = args[0].detach()
             del self._slots[id(args[0])]
 
-        returned = operator(*args, **kwargs)
+        returned = facts.call(*args, **kwargs)
         results: list[Slot | None] = []
         detail = None
         for result in (returned,) if isinstance(returned, Tensor) else as_results(returned):
@@ -243,8 +265,8 @@ class Recorder(DispatchMode):
             detail = self._contents(encoded[rules.static_argument])
         elif operator is aten.as_strided.default:
             detail = args[0].storage_offset()
-        frame, _ = user_frame()
-        trace.lines.append((frame.f_code.co_filename, frame.f_lineno))
+        if rules.may_decline:
+            trace.lines[len(trace.calls)] = _user_line()
         trace.calls.append(Call(operator, encoded, named, tuple(results), torch.is_grad_enabled(), detail))
         return returned
 

@@ -95,6 +95,9 @@ class Recording:
         return self._nodes
 
     def custom_functions(self) -> list[type]:
+        # A Function's forward runs with gradients off.
+        if all(call.grad_enabled for call in self.trace.calls[: self.forward_calls]):
+            return []
         return [function for function in map(private.custom_function, self.nodes()) if function is not None]
 
     def record_backward(self) -> None:
@@ -103,7 +106,8 @@ class Recording:
     def _record_backward(self) -> None:
         """Call each of the step's autograd nodes on placeholders, so that the lowering can wire them up at will."""
         recorder, trace = self._recorder, self.trace
-        recorder.is_probing, recorder.first_writable = True, len(trace.tensors)
+        recorder.is_probing = True
+        recorder.protect_all()
         inputs = self._input_edges()
         destinations = dict(inputs)
         outputs = [edge_of(leaf) if leaf.requires_grad else None for leaf in self.new_carry + self.y]

@@ -50,8 +50,8 @@ class Call(NamedTuple):
 @dataclass
 class Trace:
     calls: list[Call] = field(default_factory=list)
-    # For each call, the file and line of the user's code that made it.
-    lines: list[tuple[str, int]] = field(default_factory=list)
+    # By the position of a call that may be declined: the file and line of the user's code that made it.
+    lines: dict[int, tuple[str, int]] = field(default_factory=dict)
     # By slot. Only their geometry is sure to be as it was: later calls may have changed their values.
     tensors: list[Tensor] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)

@@ -70,7 +70,7 @@ impl Block {
         Self { kind, steps: RefCell::default() }
     }
 
-    /// Adds a step, or finds it if it has been added since [`Self::forget`].
+    /// Adds a step, or finds it if it has been added before.
     pub fn value(&self, step: Step, lanes: usize) -> Value<'_> {
         let Steps { list, known } = &mut *self.steps.borrow_mut();
         let id = *known.entry(step).or_insert_with(|| {
@@ -86,11 +86,6 @@ impl Block {
             known.remove(&Step::Load(stored));
         }
         list.push(step);
-    }
-
-    /// Stops the reuse of earlier values, which would tie up registers for longer than it is worth.
-    pub fn forget(&self) {
-        self.steps.borrow_mut().known.retain(|step, _| matches!(step, Step::Constant(_)));
     }
 
     pub fn finish(self) -> Vec<Step> {

@@ -64,13 +64,16 @@ pub struct Pointers {
     leaders: Vec<usize>,
     /// For each operand: its pointer, unless it never moves from the start of its arena, and its displacement.
     operands: Vec<(Option<usize>, Address)>,
+    /// For each operand, whether the nest writes to its elements.
+    is_written: Vec<bool>,
     element: isize,
 }
 
 impl Pointers {
     fn new(assembler: &mut Assembler, instruction: &Instruction, loops: &[&Axis]) -> Self {
         let element = instruction.operands[0].kind.bytes() as isize;
-        let mut pointers = Self { leaders: Vec::new(), operands: Vec::new(), element };
+        let is_written = (0..instruction.operands.len()).map(|index| instruction.overwrites(index)).collect();
+        let mut pointers = Self { leaders: Vec::new(), operands: Vec::new(), is_written, element };
         let motion = |index: usize| {
             let operand = &instruction.operands[index];
             (
@@ -112,6 +115,13 @@ impl Pointers {
             RAX
         });
         Address(register, displacement)
+    }
+
+    /// Where an operand is, if it stays there unchanged for a whole block.
+    pub fn steady_address(&self, operand: usize) -> Option<Address> {
+        let (pointer, Address(arena, displacement)) = self.operands[operand];
+        let register = pointer.map_or(Some(arena), |pointer| POINTER_REGISTERS.get(pointer).copied())?;
+        (!self.is_written[operand]).then_some(Address(register, displacement))
     }
 
     /// Moves every pointer by the elements that `distance` gives for an operand of it.

@@ -17,7 +17,7 @@ struct Emitter<'a> {
     /// For each value, the steps that still need it, soonest last.
     uses: Vec<Vec<usize>>,
     register_of: Vec<Option<usize>>,
-    /// Where a constant or a spilled value can be read from.
+    /// Where in memory a value can be read from, if anywhere.
     home_of: Vec<Option<Address>>,
     holder: [Option<ValueId>; VALUE_REGISTERS],
     /// The registers that the current step works with.
@@ -235,6 +235,14 @@ impl Emitter<'_> {
             Step::Pinned(register) => return Some(register),
             Step::Apply(primitive, arguments, lanes) => return Some(self.apply(primitive, arguments, lanes)),
             Step::Load(from) => {
+                if from.stride == 1 && from.lanes == self.kind.lanes() {
+                    let steady = self.pointers.steady_address(from.operand);
+                    self.home_of[self.at] = steady.map(|start| start.plus(from.offset * self.kind.bytes() as isize));
+                }
+                if self.home_of[self.at].is_some() && self.uses[self.at].len() == 1 {
+                    // Its one user takes it straight from memory.
+                    return None;
+                }
                 let (result, address) = (self.allocate(), self.address(&from));
                 self.assembler.load(self.kind, result, address, from.stride, from.lanes);
                 return Some(result);

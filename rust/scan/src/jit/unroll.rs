@@ -152,10 +152,7 @@ impl Unroller<'_> {
     fn store_points(&self) -> Vec<usize> {
         let operands = &self.instruction.operands;
         let point = |store: &Store| {
-            let overwrites = |term: &Term| {
-                let place = |operand: usize| (operands[operand].space, operands[operand].offset);
-                matches!(*term, Term::Load(loaded) if place(loaded) == place(store.operand))
-            };
+            let overwrites = |term: &Term| matches!(*term, Term::Load(loaded) if operands[loaded].starts_with(&operands[store.operand]));
             store
                 .value
                 .max(store.factor.unwrap_or(0))
@@ -285,7 +282,6 @@ impl Unroller<'_> {
                     }
                 }
             }
-            block.forget();
         }
         for (target, registers, _) in self.pins.iter().filter(|_| is_body) {
             registers

@@ -42,6 +42,10 @@ pub struct Operand {
 }
 
 impl Operand {
+    pub fn starts_with(&self, other: &Self) -> bool {
+        (self.space, self.offset) == (other.space, other.offset)
+    }
+
     /// An operand whose offset is still relative to its node.
     pub fn new(read: &Read, kind: Kind, written: bool) -> Self {
         let (offset, strides) = (read.access.offset, read.access.strides.clone());
@@ -77,6 +81,11 @@ impl Instruction {
 
     pub fn uses(&self, node: NodeId) -> impl Iterator<Item = &Operand> {
         self.operands.iter().filter(move |operand| operand.node == node)
+    }
+
+    /// Whether `operand` is written, or is a carry that is updated in place.
+    pub fn overwrites(&self, operand: usize) -> bool {
+        self.operands.iter().any(|other| other.written && other.starts_with(&self.operands[operand]))
     }
 
     /// The same work for `steps` slots at once.

@@ -81,7 +81,7 @@ def assert_true(context: Context, x: Value, *_: str) -> None:
     context.graph.failures.append(x.eq(0).to(context.graph.truth_kind).as_node())
 
 
-@entry("where")
+@entry("where", may_decline=False)
 def select(context: Context, condition: Value, then: Value, otherwise: Value) -> Value:
     return where(_truth(condition), context.typed(then), context.typed(otherwise))
 

@@ -41,7 +41,7 @@ def pointwise(
             first, *map(promote, args[1:]), **{key: promote(value) for key, value in kwargs.items()}
         )
 
-    _GROUP(name, **options)(lower)
+    _GROUP(name, may_decline=False, **options)(lower)
 
 
 def _same(name: str) -> Callable[..., Value]:

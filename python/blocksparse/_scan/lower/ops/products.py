@@ -17,7 +17,7 @@ entry = Group("Products")
 _MOST_TILES = 16384
 
 
-@entry("mm", "bmm")
+@entry("mm", "bmm", may_decline=False)
 def mm(context: Context, a: Value, b: Value) -> Value:
     return a @ b
 
@@ -28,7 +28,7 @@ def mv(context: Context, a: Value, b: Value) -> Value:
 
 
 def _scaled_sum(name: str, product: str) -> None:
-    @entry(name, literal_floats=True)
+    @entry(name, literal_floats=True, may_decline=False)
     def lower(context: Context, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
         a, b = context.typed(a), context.typed(b)
         if product == "outer":

@@ -35,7 +35,7 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _folding(name: str, fold: str, group: Group) -> None:
-    @group(name)
+    @group(name, may_decline=False)
     def lower(
         context: Context, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None
     ) -> Value:
