@@ -1,0 +1,53 @@
+//! Holds each vector function to the error bound that `kernel/maths.rs` states, against the C library.
+
+mod common;
+
+use blocksparse_simd::InstructionSet;
+use serde_json::json;
+
+const POINTS: usize = 20_001;
+
+/// The largest error on `range`, in units of the last place of the true value, or of `floor` if that is larger.
+fn worst_error(kind: &str, name: &str, exact: fn(f64) -> f64, range: [f64; 2], floor: f64, set: InstructionSet) -> f64 {
+    let (epsilon, tiny) = if kind == "f32" { (f32::EPSILON.into(), f32::MIN_POSITIVE.into()) } else { (f64::EPSILON, f64::MIN_POSITIVE) };
+    let round = |value: f64| if kind == "f32" { (value as f32).into() } else { value };
+    let point = |index: usize| {
+        let (share, [low, high]) = (index as f64 / (POINTS - 1) as f64, range);
+        // A range that keeps its sign is covered evenly in the exponent.
+        round(if low > 0.0 { (low.ln() + share * (high.ln() - low.ln())).exp() } else { low + share * (high - low) })
+    };
+    let access = json!({"offset": 0, "strides": [1]});
+    let write = json!({"op": {"map": name}, "domain": [POINTS], "reads": [{"node": 0, "access": access}], "place": access});
+    let nodes = json!([{"kind": kind, "shape": [POINTS]}, {"kind": kind, "shape": [POINTS], "writes": [write]}]);
+    let program = json!({"nodes": nodes, "carries": [], "slices": [0], "constants": [], "stacks": [1], "sums": []});
+    let results = common::run(&program, 1, set, &|_, index| point(index)).unwrap();
+    let error = |(index, &result): (usize, &f64)| {
+        let truth = exact(point(index));
+        if result == round(truth) { 0.0 } else { (result - truth).abs() / (truth.abs().max(floor).max(tiny) * epsilon) }
+    };
+    results[0].iter().enumerate().map(error).max_by(f64::total_cmp).unwrap()
+}
+
+#[test]
+fn functions_are_within_four_units_in_the_last_place() {
+    type Case = (&'static str, fn(f64) -> f64, &'static [[f64; 2]], f64);
+    let cases: [Case; 9] = [
+        ("exp", f64::exp, &[[-1.0, 1.0], [-110.0, 90.0], [-750.0, 712.0]], 0.0),
+        ("expm1", f64::exp_m1, &[[-2.0, 2.0], [1e-30, 1.0], [-50.0, 90.0], [600.0, 712.0]], 0.0),
+        ("log", f64::ln, &[[0.5, 2.0], [1e-44, 1e38], [1e-320, 1e308]], 0.0),
+        ("log1p", f64::ln_1p, &[[-1.0, 1.0], [1e-30, 1e30]], 0.0),
+        ("tanh", f64::tanh, &[[-25.0, 25.0], [1e-30, 2.0]], 0.0),
+        ("atan", f64::atan, &[[-4.0, 4.0], [1e-30, 1e30]], 0.0),
+        ("erf", libm::erf, &[[-6.0, 6.0], [1e-30, 2.0]], 0.0),
+        ("sin", f64::sin, &[[-7.0, 7.0], [1.0, 1e4], [1e3, 1e30]], 0.01),
+        ("cos", f64::cos, &[[-7.0, 7.0], [1.0, 1e4], [1e3, 1e30]], 0.01),
+    ];
+    for (name, exact, ranges, floor) in cases {
+        for (set, kind) in InstructionSet::available().flat_map(|set| [(set, "f32"), (set, "f64")]) {
+            for &range in ranges {
+                let error = worst_error(kind, name, exact, range, floor, set);
+                assert!(error <= 4.0, "{name} of {kind} on {range:?} with {set:?} is off by {error}");
+            }
+        }
+    }
+}
