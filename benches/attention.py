@@ -232,7 +232,7 @@ def plot(path, length=2048):
         "masked": "SDPA with a mask",
         "flex": "compiled flex attention",
     }
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
     for axes, kind, title in zip(
         figure.subplots(1, 2), rows[0], ("Forward", "Forward and backward"), strict=True
     ):
@@ -241,7 +241,7 @@ def plot(path, length=2048):
         axes.axhline(unmasked[kind]["sdpa"], color="grey", linestyle=":", label="SDPA, dense causal")
         axes.set(title=title, xlabel="active tiles, % of the square", ylabel="ms", xlim=0, ylim=0)
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
     figure.savefig(path, dpi=110)
 

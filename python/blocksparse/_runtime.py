@@ -35,7 +35,12 @@ class _Exported:
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """A NumPy view of a CPU tensor, with its strides. 16-bit floats appear as int16."""
     # Tensor.numpy() would leave the storage unresizable for good. DLPack drops the lazy negation bit.
-    tensor = tensor.detach()
+    # Some derivatives, such as that of `sgn`, are zero tensors with no memory behind them.
+    tensor = (
+        torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
+        if tensor._is_zerotensor()
+        else tensor.detach()
+    )
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     if tensor.dtype in _HALVES:

@@ -206,6 +206,12 @@ def test_inputs_are_left_as_they_were_and_a_lazy_negation_counts(backend):
     q.resize_(10_000)
 
 
+def test_a_gradient_of_zeros_that_has_no_memory(backend):
+    inputs = random_inputs(requires_grad=True)
+    bs.attention(*inputs, DENSE, causal=True, backend=backend).sgn().sum().backward()
+    assert not any(x.grad.any() for x in inputs)
+
+
 def test_an_offset_may_be_advanced_before_backward(backend):
     q, k, v = random_inputs(requires_grad=True)
     offsets = torch.tensor([3, 9], dtype=torch.int32)
