@@ -224,10 +224,10 @@ impl<T: Real> Dots<'_, T> {
     }
 }
 
-/// One block of a product, for kernels that have chosen their instruction set and lay out their own operands.
+/// One block of a product.
 /// The last vector of `b` may reach past the columns of `c`.
 #[inline(never)]
-pub fn multiply_panels<T: Real, S: Simd>(
+fn multiply_panels<T: Real, S: Simd>(
     a: Matrix<'_, T>,
     b: Panels<'_, T, S>,
     mut c: MatrixMut<'_, T>,

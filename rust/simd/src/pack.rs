@@ -12,7 +12,7 @@ pub const PANEL_VECTORS: usize = 2;
 
 /// Columns in one panel.
 #[inline(always)]
-pub const fn panel_width<T: Real, S: Simd>() -> usize {
+const fn panel_width<T: Real, S: Simd>() -> usize {
     PANEL_VECTORS * lanes::<T, S>()
 }
 
