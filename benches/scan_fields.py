@@ -16,7 +16,9 @@ def trained(*tensors):
 def kalman(length=2000):
     """Tracking: four states, two observations, float64."""
     eye = torch.eye(4, dtype=torch.float64)
-    dynamics, sensor, noise, jitter = trained(eye + 0.1 * eye.roll(2, 1).triu(), eye[:2] + 0, 0.01 * eye, 0.5 * eye[:2, :2])
+    dynamics, sensor, noise, jitter = trained(
+        eye + 0.1 * eye.roll(2, 1).triu(), eye[:2] + 0, 0.01 * eye, 0.5 * eye[:2, :2]
+    )
 
     def step(state, z):
         mean, cov = state
@@ -100,7 +102,9 @@ def epidemic(length=1000):
     def slope(state, mobility):
         s, e, i, _ = state.unbind(-1)
         infected = mobility[:, None] * s * (i @ contacts.T)
-        return torch.stack([-infected, infected - rates[0] * e, rates[0] * e - rates[1] * i, rates[1] * i], -1)
+        return torch.stack(
+            [-infected, infected - rates[0] * e, rates[0] * e - rates[1] * i, rates[1] * i], -1
+        )
 
     def step(state, mobility):
         state = state + 0.25 * slope(state + 0.125 * slope(state, mobility), mobility)
@@ -111,7 +115,9 @@ def epidemic(length=1000):
 
 def runoff(length=2000):
     """Hydrology: snow and soil buckets in 100 catchments."""
-    melt_rate, capacity, shape, recession = weights = trained(*(torch.rand(100) + low for low in (2, 150, 1, 0)))
+    melt_rate, capacity, shape, recession = weights = trained(
+        *(torch.rand(100) + low for low in (2, 150, 1, 0))
+    )
 
     def step(state, weather):
         snow, soil, store = state
@@ -149,7 +155,12 @@ def advantages(length=2000):
         return (advantage, frame["value"]), advantage
 
     reward, value = torch.randn(2, length, 64)
-    return step, (torch.zeros(64), torch.zeros(64)), {"reward": reward, "value": value, "done": torch.rand(length, 64) < 0.02}, []
+    return (
+        step,
+        (torch.zeros(64), torch.zeros(64)),
+        {"reward": reward, "value": value, "done": torch.rand(length, 64) < 0.02},
+        [],
+    )
 
 
 def wave(length=400):
@@ -173,7 +184,9 @@ def attitude(length=1000):
 
     def step(q, rate):
         w, v, turn = q[:, :1], q[:, 1:], 0.005 * F.linear(rate, gain, bias)
-        change = torch.cat([-(v * turn).sum(-1, keepdim=True), w * turn + torch.linalg.cross(v, turn)], dim=-1)
+        change = torch.cat(
+            [-(v * turn).sum(-1, keepdim=True), w * turn + torch.linalg.cross(v, turn)], dim=-1
+        )
         q = F.normalize(q + change, dim=-1)
         return q, q
 
@@ -190,7 +203,9 @@ def holt_winters(length=1000):
         new_level = alpha * (y - season[:, 0]) + (1 - alpha) * (level + trend)
         new_trend = beta * (new_level - level) + (1 - beta) * 0.9 * trend
         newest = gamma * (y - new_level) + (1 - gamma) * season[:, 0]
-        return (new_level, new_trend, torch.cat([season[:, 1:], newest[:, None]], 1)), level + trend + season[:, 0]
+        return (new_level, new_trend, torch.cat([season[:, 1:], newest[:, None]], 1)), level + trend + season[
+            :, 0
+        ]
 
     return step, (torch.zeros(128), torch.zeros(128), torch.zeros(128, 7)), torch.randn(length, 128), [logits]
 
@@ -203,11 +218,19 @@ def memory_network(length=200):
         memory, read = state
         key, erase, add, sharpness = control(torch.cat([x, read], -1)).split([20, 20, 20, 1], -1)
         focus = (F.softplus(sharpness) * F.cosine_similarity(memory, key[:, None], dim=-1)).softmax(-1)
-        memory = memory * (1 - focus[..., None] * erase.sigmoid()[:, None]) + focus[..., None] * add.tanh()[:, None]
+        memory = (
+            memory * (1 - focus[..., None] * erase.sigmoid()[:, None])
+            + focus[..., None] * add.tanh()[:, None]
+        )
         read = torch.einsum("bn,bnw->bw", focus, memory)
         return (memory, read), read
 
-    return step, (torch.randn(16, 32, 20), torch.zeros(16, 20)), torch.randn(length, 16, 32), list(control.parameters())
+    return (
+        step,
+        (torch.randn(16, 32, 20), torch.zeros(16, 20)),
+        torch.randn(length, 16, 32),
+        list(control.parameters()),
+    )
 
 
 def wide_rnn(length=128, width=2048, *, sparse=True):

@@ -3,14 +3,14 @@
 import statistics
 import sys
 
-import scan_fields
-import scan_workloads
 import torch
-from harness import check_agreement, race, report
 from torch._higher_order_ops.scan import scan as torch_scan
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import blocksparse
+import scan_fields
+import scan_workloads
+from harness import check_agreement, race, report
 
 
 def ours(step, init, xs):
@@ -48,12 +48,20 @@ def jax_calls(workload, cotangent):
     import jax
 
     class Functions:
-        exp, sin, tanh, sigmoid, logsumexp = jax.numpy.exp, jax.numpy.sin, jax.numpy.tanh, jax.nn.sigmoid, jax.nn.logsumexp
+        exp, sin, tanh, sigmoid, logsumexp = (
+            jax.numpy.exp,
+            jax.numpy.sin,
+            jax.numpy.tanh,
+            jax.nn.sigmoid,
+            jax.nn.logsumexp,
+        )
 
     def run(weights, init, xs):
         return jax.lax.scan(workload.make_step(Functions, *weights), init, xs)[1]
 
-    *inputs, cotangent = tree_map(lambda leaf: jax.numpy.asarray(leaf.detach().numpy()), (*workload[1:], cotangent))
+    *inputs, cotangent = tree_map(
+        lambda leaf: jax.numpy.asarray(leaf.detach().numpy()), (*workload[1:], cotangent)
+    )
     forward = jax.jit(lambda *inputs: [run(*inputs)])
 
     @jax.jit
@@ -61,7 +69,9 @@ def jax_calls(workload, cotangent):
         ys, backward = jax.vjp(run, *inputs)
         return ys, jax.tree.leaves(backward(cotangent))
 
-    return lambda: jax.block_until_ready(forward(*inputs)), lambda: jax.block_until_ready(train(cotangent, *inputs))[1]
+    return lambda: jax.block_until_ready(forward(*inputs)), lambda: jax.block_until_ready(
+        train(cotangent, *inputs)
+    )[1]
 
 
 def compare(label, calls, targets=(None, None)):
@@ -72,7 +82,10 @@ def compare(label, calls, targets=(None, None)):
         expected = contenders["ours"]()
         for peer in list(contenders)[1:]:
             try:
-                theirs = [each if isinstance(each, torch.Tensor) else torch.from_dlpack(each) for each in contenders[peer]()]
+                theirs = [
+                    each if isinstance(each, torch.Tensor) else torch.from_dlpack(each)
+                    for each in contenders[peer]()
+                ]
             except Exception as error:
                 if not peer.startswith("torch"):
                     raise
@@ -93,19 +106,30 @@ def against_peers(name, make, targets):
     torch.compiler.reset()
     runs = {"ours": ours, "loop": python_loop, "torch scan": torch_operator}
     runs["torch compiled"] = torch.compile(torch_operator, fullgraph=True)
-    calls = {peer: torch_calls(run, step, workload.init, workload.xs, inputs, cotangent) for peer, run in runs.items()}
+    calls = {
+        peer: torch_calls(run, step, workload.init, workload.xs, inputs, cotangent)
+        for peer, run in runs.items()
+    }
     return compare(name, calls | {"jax": jax_calls(workload, cotangent)}, targets)
 
 
 def peers():
     rows = [against_peers(name, make, (1.2, 1.2)) for name, make in scan_workloads.WIDE.items()]
     for mode, (name, target) in enumerate([("forward", 2), ("train", 3)]):
-        print(f"geometric mean, {name}: {statistics.geometric_mean(row[mode][0] for row in rows):.2f}x (target {target}x)")
+        print(
+            f"geometric mean, {name}: {statistics.geometric_mean(row[mode][0] for row in rows):.2f}x (target {target}x)"
+        )
 
 
 def tiny():
-    for name, (_, times) in zip(["forward", "train"], against_peers("pendulum", scan_workloads.pendulum, (0.4, 0.4)), strict=True):
-        report(f"pendulum {name}, torch only", {peer: taken for peer, taken in times.items() if peer != "jax"}, target=100)
+    for name, (_, times) in zip(
+        ["forward", "train"], against_peers("pendulum", scan_workloads.pendulum, (0.4, 0.4)), strict=True
+    ):
+        report(
+            f"pendulum {name}, torch only",
+            {peer: taken for peer, taken in times.items() if peer != "jax"},
+            target=100,
+        )
 
 
 def calls_of(run, step, init, xs, weights):
@@ -139,7 +163,10 @@ def fields():
 
 
 def rnn():
-    sparse, dense = calls_of(ours, *scan_fields.wide_rnn()), calls_of(python_loop, *scan_fields.wide_rnn(sparse=False))
+    sparse, dense = (
+        calls_of(ours, *scan_fields.wide_rnn()),
+        calls_of(python_loop, *scan_fields.wide_rnn(sparse=False)),
+    )
     check_agreement("wide RNN", [sparse[0]()[0], sparse[1]()[-1]], [dense[0]()[0], dense[1]()[-1]])
     for mode, (name, target) in enumerate([("forward", None), ("train", 4)]):
         report(f"wide RNN {name}", race({"ours": sparse[mode], "dense loop": dense[mode]}), target=target)

@@ -35,7 +35,9 @@ def assert_same(actual, expected, tolerance=None):
 
 def gradients(result, inputs, used=None, **options):
     """Of a fixed random mix of the outputs that `used` lists by position."""
-    outputs = [leaf for at, leaf in enumerate(tensors(result)) if leaf.requires_grad and (used is None or at in used)]
+    outputs = [
+        leaf for at, leaf in enumerate(tensors(result)) if leaf.requires_grad and (used is None or at in used)
+    ]
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(leaf.shape, generator=generator).to(leaf.dtype) for leaf in outputs]
     if not outputs or not inputs:
@@ -43,13 +45,30 @@ def gradients(result, inputs, used=None, **options):
     return torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True, **options)
 
 
-def assert_equals_loop(step, init, xs=None, weights=(), *, backend="native", used=None, tolerance=None, checkpoint=None, **options):
-    inputs = list({id(leaf): leaf for leaf in tensors((init, xs, tuple(weights))) if leaf.requires_grad}.values())
+def assert_equals_loop(
+    step,
+    init,
+    xs=None,
+    weights=(),
+    *,
+    backend="native",
+    used=None,
+    tolerance=None,
+    checkpoint=None,
+    **options,
+):
+    inputs = list(
+        {id(leaf): leaf for leaf in tensors((init, xs, tuple(weights))) if leaf.requires_grad}.values()
+    )
     expected = python_loop(step, init, xs, **options)
     actual = scan(step, init, xs, backend=backend, checkpoint=checkpoint, **options)
     assert_same(actual, expected, tolerance)
-    used = [at for at, leaf in enumerate(tensors(expected)) if leaf.requires_grad and (used is None or at in used)]
-    assert_same(gradients(actual, inputs, used, retain_graph=True), gradients(expected, inputs, used), tolerance)
+    used = [
+        at for at, leaf in enumerate(tensors(expected)) if leaf.requires_grad and (used is None or at in used)
+    ]
+    assert_same(
+        gradients(actual, inputs, used, retain_graph=True), gradients(expected, inputs, used), tolerance
+    )
     return actual
 
 

@@ -22,7 +22,13 @@ SMOOTH = [
     lambda a: 0.3 * a + 0.1, lambda a: (a * 1).mul_(0.5).tanh_(),
 ]  # fmt: skip
 KINKED = [torch.relu, torch.abs, lambda a: a.clamp(-0.53, 0.71), lambda a: (a > 0.123).to(a.dtype)]
-SMOOTH_PAIRS = [torch.add, torch.sub, torch.mul, lambda a, b: a / (b * b + 1), lambda a, b: torch.lerp(a, b, 0.3)]
+SMOOTH_PAIRS = [
+    torch.add,
+    torch.sub,
+    torch.mul,
+    lambda a, b: a / (b * b + 1),
+    lambda a, b: torch.lerp(a, b, 0.3),
+]
 KINKED_PAIRS = [lambda a, b: torch.maximum(a, b + 0.0137), lambda a, b: torch.where(a > b + 0.0137, a, 2 * b)]
 SMOOTH_ALONG = [
     lambda a, axis: a.mean(axis), lambda a, axis: a.sum(axis, keepdim=True) / a.shape[axis],
@@ -48,7 +54,11 @@ class RandomStep:
         self.has_kinks = self.dtype == torch.float64
         rows, width, depth = (rng.choice(EXTENTS) for _ in range(3))
         depth = min(depth, max(MOST_ELEMENTS // (rows * width), 1))
-        self.shapes = [(rows, width)] * 5 + [(rows, width, depth)] * 2 + [(rows, depth), (rows, 1), (rows,), (width,), ()]
+        self.shapes = (
+            [(rows, width)] * 5
+            + [(rows, width, depth)] * 2
+            + [(rows, depth), (rows, 1), (rows,), (width,), ()]
+        )
         self.length = rng.choice([1, 2, 3, 5, 9, 17, 21, 37])
         self.init = [self.leaf(rng.choice(self.shapes)) for _ in range(rng.randint(1, 3))]
         self.xs = [self.leaf((self.length, *rng.choice(self.shapes))) for _ in range(rng.randint(0, 3))]
@@ -85,7 +95,9 @@ class RandomStep:
 
     def pick(self):
         recent = len(self.values) - 1 - int(self.random.expovariate(0.5))
-        return recent if recent >= 0 and self.random.random() < 0.6 else self.random.randrange(len(self.values))
+        return (
+            recent if recent >= 0 and self.random.random() < 0.6 else self.random.randrange(len(self.values))
+        )
 
     def choose(self, smooth, kinked):
         return self.random.choice(smooth + kinked * self.has_kinks)
@@ -116,7 +128,9 @@ class RandomStep:
         first = self.pick()
         shape = self.values[first].shape
         if self.random.random() < 0.3:
-            second = self.weight([extent if self.random.random() < 0.7 else 1 for extent in shape[self.random.randint(0, 1) :]])
+            second = self.weight(
+                [extent if self.random.random() < 0.7 else 1 for extent in shape[self.random.randint(0, 1) :]]
+            )
         else:
             second = self.fitted(self.pick(), shape)
         self.emit(self.choose(SMOOTH_PAIRS, KINKED_PAIRS), *self.random.sample([first, second], 2))
@@ -136,7 +150,11 @@ class RandomStep:
 
     def towards(self, index):
         shape = self.init[index].shape
-        alike = [at for at, value in enumerate(self.values) if value.shape == shape and at < len(self.init) + len(self.xs)]
+        alike = [
+            at
+            for at, value in enumerate(self.values)
+            if value.shape == shape and at < len(self.init) + len(self.xs)
+        ]
         if self.random.random() < 0.15:
             return self.random.choice(alike)
         new = self.fitted(self.pick(), shape)
@@ -163,7 +181,16 @@ def check(seed):
         with instruction_set(rng.choice([*instruction_sets(), *instruction_sets()[-1:] * 2])):
             checkpoint = rng.choice([None, None, None, 1, 4, 100])
             tolerance = 1e-8 if step.dtype == torch.float64 else 3e-3
-            assert_equals_loop(step, step.init, step.xs, step.weights, used=used, checkpoint=checkpoint, tolerance=tolerance, **options)
+            assert_equals_loop(
+                step,
+                step.init,
+                step.xs,
+                step.weights,
+                used=used,
+                checkpoint=checkpoint,
+                tolerance=tolerance,
+                **options,
+            )
     finally:
         torch.set_num_threads(threads)
 

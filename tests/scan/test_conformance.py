@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 
-from blocksparse._runtime import instruction_set
+from blocksparse import scan
 from blocksparse._native.runtime import instruction_sets
+from blocksparse._runtime import instruction_set
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop, tensors
 from .operations import ELEMENTWISE, LAYERS, OTHERS, REDUCTIONS
-from blocksparse import scan
 
 ROWS = ELEMENTWISE | REDUCTIONS | OTHERS
 SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.0, 3.0, math.inf, -math.inf, math.nan, 30.0, -30.0]
@@ -50,20 +50,27 @@ def test_layer(name, dtype):
     make, call = LAYERS[name]
     layer = make().to(dtype)
     xs = leaf(20, 5, 11, dtype=dtype), leaf(20, 5, 11, dtype=dtype)
-    assert_equals_loop(in_a_loop(lambda a, b: call(layer, a, b)), leaf(5, 11, dtype=dtype), xs, layer.parameters())
+    assert_equals_loop(
+        in_a_loop(lambda a, b: call(layer, a, b)), leaf(5, 11, dtype=dtype), xs, layer.parameters()
+    )
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE | REDUCTIONS)
 def test_nan_and_infinity_travel_as_in_torch(name, dtype):
     pairs = torch.tensor(list(itertools.product(SPECIAL, repeat=2)), dtype=dtype)
     if name in REDUCTIONS:
-        pairs = torch.where(torch.rand(242, 2) < 0.1, pairs.repeat(2, 1)[torch.randperm(242)], torch.randn(242, 2))
+        pairs = torch.where(
+            torch.rand(242, 2) < 0.1, pairs.repeat(2, 1)[torch.randperm(242)], torch.randn(242, 2)
+        )
     xs = tuple(column.reshape(-1, 11, 11).repeat(2, 1, 1).requires_grad_() for column in pairs.T)
 
     def step(carry, x):
         return carry, ROWS[name](*x)
 
-    actual, expected = scan(step, torch.zeros(()), xs, backend="native"), python_loop(step, torch.zeros(()), xs)
+    actual, expected = (
+        scan(step, torch.zeros(()), xs, backend="native"),
+        python_loop(step, torch.zeros(()), xs),
+    )
     for position, (mine, theirs) in enumerate(zip(tensors(actual), tensors(expected), strict=True)):
         torch.testing.assert_close(mine, theirs, equal_nan=True, rtol=1e-5, atol=1e-5)
         pair = (gradients(result, xs, [position], retain_graph=True) for result in (actual, expected))
@@ -75,11 +82,16 @@ def test_16_bit_floats_are_rounded_as_in_the_loop(half):
     weight = torch.randn(11).to(half)
 
     def step(h, x):
-        h = (0.9 * h + x * weight - 0.013) / 1.1
+        h = (0.9 * h + x * weight * torch.tensor(0.777) - 0.013) / 1.1
         return torch.where(h > 0.3, h, h.abs()), h.float() * 2
 
     xs = torch.randn(300, 5, 11).to(half)
-    for mine, theirs in zip(*(run(step, xs[0], xs) for run in (lambda *args: scan(*args, backend="native"), python_loop)), strict=True):
+    for mine, theirs in zip(
+        *(run(step, xs[0], xs) for run in (lambda *args: scan(*args, backend="native"), python_loop)),
+        strict=True,
+    ):
         assert torch.equal(mine, theirs)
     cell = torch.nn.GRUCell(11, 11).to(half)
-    assert_equals_loop(lambda h, x: (cell(x, h),) * 2, leaf(5, 11, dtype=half), leaf(9, 5, 11, dtype=half), cell.parameters())
+    assert_equals_loop(
+        lambda h, x: (cell(x, h),) * 2, leaf(5, 11, dtype=half), leaf(9, 5, 11, dtype=half), cell.parameters()
+    )

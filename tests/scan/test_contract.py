@@ -40,12 +40,12 @@ def test_s2_dim_reverse_and_out_dim(backend, dim):
 
 def test_s3_a_captured_tensor_gets_its_gradient_though_init_needs_none(backend):
     a = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
-    _, ys = scan(
-        lambda c, x: (a * c + x,) * 2, a.new_zeros(()), a.new_tensor([1, 2, 3]), backend=backend
-    )
+    _, ys = scan(lambda c, x: (a * c + x,) * 2, a.new_zeros(()), a.new_tensor([1, 2, 3]), backend=backend)
     assert ys.tolist() == [1, 2.5, 4.25]
     assert torch.autograd.grad(ys.sum(), a)[0] == 4
-    assert_equals_loop(lambda c, x: (a * c + x,) * 2, a.new_zeros(()), leaf(300).detach(), [a], backend=backend)
+    assert_equals_loop(
+        lambda c, x: (a * c + x,) * 2, a.new_zeros(()), leaf(300).detach(), [a], backend=backend
+    )
 
 
 def test_s4_a_zero_coefficient(backend):
@@ -80,8 +80,12 @@ def test_s6_zero_steps(backend):
 @pytest.mark.parametrize("padding", [0, 100])
 @pytest.mark.parametrize(("reverse", "second_row"), [(False, [4, 9, 0]), (True, [9, 5, 0])])
 def test_s7_lengths(backend, reverse, second_row, padding):
-    xs = torch.tensor([[1, 2, 3] + [math.nan] * padding, [4, 5] + [math.nan] * (1 + padding)], requires_grad=True)
-    carry, ys = scan(running_sum, torch.zeros(2), xs, dim=1, lengths=torch.tensor([3, 2]), reverse=reverse, backend=backend)
+    xs = torch.tensor(
+        [[1, 2, 3] + [math.nan] * padding, [4, 5] + [math.nan] * (1 + padding)], requires_grad=True
+    )
+    carry, ys = scan(
+        running_sum, torch.zeros(2), xs, dim=1, lengths=torch.tensor([3, 2]), reverse=reverse, backend=backend
+    )
     assert carry.tolist() == [6, 9]
     assert ys[:, 1].tolist() == second_row + [0] * padding
     assert not torch.autograd.grad(ys.sum() + carry.sum(), xs)[0][xs.isnan()].any()
@@ -102,7 +106,10 @@ def test_lengths_equal_one_loop_for_each_row(backend, reverse, lengths):
         python_loop(step, init[row], xs[:length, row], reverse=reverse) if length else (init[row], init[:0])
         for row, length in enumerate(lengths)
     ]
-    expected = torch.stack([carry for carry, _ in rows]), torch.nn.utils.rnn.pad_sequence([ys for _, ys in rows] + [xs[:, 0] * 0])[:, :5]
+    expected = (
+        torch.stack([carry for carry, _ in rows]),
+        torch.nn.utils.rnn.pad_sequence([ys for _, ys in rows] + [xs[:, 0] * 0])[:, :5],
+    )
     actual = scan(step, init, xs, lengths=torch.tensor(lengths), reverse=reverse, backend=backend)
     assert_same(actual, expected)
     assert_same(gradients(actual, [weight, init, xs]), gradients(expected, [weight, init, xs]))
@@ -116,7 +123,9 @@ def test_any_pytree_and_none(backend):
         return State(level, state.count + x["gate"]), {"same": state.level, "input": [x["u"][0], None]}
 
     init = State(leaf(3), torch.zeros(3, dtype=torch.int32))
-    carry, ys = assert_equals_loop(step, init, {"u": [leaf(30, 3)], "gate": torch.rand(30, 3) > 0.5}, backend=backend)
+    carry, ys = assert_equals_loop(
+        step, init, {"u": [leaf(30, 3)], "gate": torch.rand(30, 3) > 0.5}, backend=backend
+    )
     assert isinstance(carry, State)
     assert ys["input"][1] is None
 
@@ -140,7 +149,9 @@ def test_without_inputs(backend):
 
 def test_empty_leaves(backend):
     weight = leaf(3, 3)
-    assert_equals_loop(lambda h, x: (torch.tanh(h @ weight + x),) * 2, leaf(0, 3), leaf(20, 0, 3), [weight], backend=backend)
+    assert_equals_loop(
+        lambda h, x: (torch.tanh(h @ weight + x),) * 2, leaf(0, 3), leaf(20, 0, 3), [weight], backend=backend
+    )
 
 
 def test_cotangents_may_have_any_strides(backend):
@@ -152,7 +163,13 @@ def test_cotangents_may_have_any_strides(backend):
 
 def test_gradcheck_to_second_order(backend):
     def run(weight, init, xs):
-        return scan(lambda h, x: (torch.tanh(h @ weight + x), h.detach() * x.sin()), init, xs, reverse=True, backend=backend)[0]
+        return scan(
+            lambda h, x: (torch.tanh(h @ weight + x), h.detach() * x.sin()),
+            init,
+            xs,
+            reverse=True,
+            backend=backend,
+        )[0]
 
     inputs = leaf(2, 2), leaf(1, 2), leaf(4, 1, 2)
     assert torch.autograd.gradcheck(run, inputs, check_batched_grad=True)
@@ -168,7 +185,15 @@ def test_checkpoint_changes_no_result(backend, every, reverse):
         state = cell(x, state)
         return state, state[0] * 2
 
-    assert_equals_loop(step, (leaf(2, 4), leaf(2, 4)), leaf(50, 2, 3), cell.parameters(), checkpoint=every, reverse=reverse, backend=backend)
+    assert_equals_loop(
+        step,
+        (leaf(2, 4), leaf(2, 4)),
+        leaf(50, 2, 3),
+        cell.parameters(),
+        checkpoint=every,
+        reverse=reverse,
+        backend=backend,
+    )
 
 
 def test_checkpoint_recomputes_the_step_as_it_was(backend):
@@ -286,11 +311,18 @@ def test_an_unknown_backend():
 
 def test_explain_shows_the_stages():
     w_in, w_hidden = leaf(32, 32), leaf(32, 32)
-    plan = explain(lambda h, x: (torch.tanh(x @ w_in + h @ w_hidden.exp()),) * 2, leaf(8, 32), leaf(100, 8, 32))
+    plan = explain(
+        lambda h, x: (torch.tanh(x @ w_in + h @ w_hidden.exp()),) * 2, leaf(8, 32), leaf(100, 8, 32)
+    )
     assert plan.native
     assert plan.reason is None
     forward, backward = str(plan).split("backward")
-    assert forward.index("exp") < forward.index("matrix product") < forward.index("inside the loop") < forward.index("tanh")
+    assert (
+        forward.index("exp")
+        < forward.index("matrix product")
+        < forward.index("inside the loop")
+        < forward.index("tanh")
+    )
     assert "matrix product" in backward.split("after the loop")[1]
 
 

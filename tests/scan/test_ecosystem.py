@@ -30,7 +30,9 @@ class Model(torch.nn.Module):
         return {"h": h}, (h, None)
 
     def forward(self, xs):
-        state, (ys, _) = self.run(self.step, {"h": xs.new_zeros(xs.shape[0], xs.shape[2])}, xs * 2, dim=1, **self.options)
+        state, (ys, _) = self.run(
+            self.step, {"h": xs.new_zeros(xs.shape[0], xs.shape[2])}, xs * 2, dim=1, **self.options
+        )
         return state["h"] + 1, ys
 
 
@@ -45,12 +47,17 @@ def test_compile_breaks_the_graph_and_runs_the_engine():
     assert_same(gradients(actual, [xs]), gradients(expected, [xs]))
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True, "out_dim": 1}, {"lengths": torch.tensor([20, 0, 7])}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reverse": True, "out_dim": 1}, {"lengths": torch.tensor([20, 0, 7])}]
+)
 def test_traced_compiles_to_one_graph(options):
     xs = inputs()
     with torch.no_grad():
         expected = Model(backend="torch", **options)(xs)
-        assert_same(torch.compile(Model(backend="traced", **options), fullgraph=True, backend="aot_eager")(xs), expected)
+        assert_same(
+            torch.compile(Model(backend="traced", **options), fullgraph=True, backend="aot_eager")(xs),
+            expected,
+        )
         assert_same(Model(backend="traced", **options)(xs), expected)
 
 
@@ -86,7 +93,9 @@ def test_make_fx_without_values(mode):
 
 
 def test_export_with_a_dynamic_length():
-    exported = torch.export.export(Model(), (inputs().detach(),), dynamic_shapes=({1: torch.export.Dim("length", min=2)},))
+    exported = torch.export.export(
+        Model(), (inputs().detach(),), dynamic_shapes=({1: torch.export.Dim("length", min=2)},)
+    )
     xs = inputs(33).detach()
     assert_same(exported.module()(xs), Model(python_loop)(xs))
 
@@ -192,7 +201,9 @@ def forward_once(_):
 @pytest.mark.parametrize("start", ["spawn"] if sys.platform == "win32" else ["fork", "spawn"])
 def test_in_a_data_loader_worker(start):
     expected = forward_once(None)
-    loader = DataLoader([0], collate_fn=forward_once, num_workers=1, multiprocessing_context=start, timeout=120)
+    loader = DataLoader(
+        [0], collate_fn=forward_once, num_workers=1, multiprocessing_context=start, timeout=120
+    )
     assert_same(next(iter(loader)), expected)
 
 

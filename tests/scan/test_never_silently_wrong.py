@@ -1,5 +1,6 @@
 """The ways in which recording a step and replaying it can differ from running it."""
 
+import ctypes
 import random
 import warnings
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from blocksparse import FallbackWarning, UnsupportedError, scan
+from blocksparse import FallbackWarning, UnsupportedError, explain, scan
 from blocksparse._scan.engine import native, programs
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
@@ -111,7 +112,9 @@ def with_own_generator(make, draw):
         through(lambda x: x if random.random() < 0.9 else -x),
         through(lambda x: x if np.random.rand() < 0.9 else -x),
         with_own_generator(random.Random, lambda generator: generator.random()),
-        with_own_generator(lambda seed: [*map(str, range(99)), random.Random(seed)], lambda held: held[-1].random()),
+        with_own_generator(
+            lambda seed: [*map(str, range(99)), random.Random(seed)], lambda held: held[-1].random()
+        ),
         with_own_generator(np.random.default_rng, lambda generator: generator.random()),
         with_own_generator(np.random.RandomState, lambda generator: generator.rand()),
     ],
@@ -128,6 +131,7 @@ def counting(use):
     return make_step
 
 
+SPARSE = torch.eye(3, dtype=torch.float64).to_sparse()
 TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(20)]
 
 
@@ -160,6 +164,62 @@ def test_s8_a_step_that_changes_a_captured_tensor(backend, steps):
     assert count == steps
 
 
+def test_a_refusal_comes_before_the_step_has_any_effect():
+    count, generator = torch.zeros(()), torch.get_rng_state()
+    for function in (lambda x: count.add_(1), torch.rand_like):
+        with pytest.raises(UnsupportedError):
+            scan(through(function)(), torch.ones(3), torch.ones(20, 3), backend="native")
+        assert not explain(through(function)(), torch.ones(3), torch.ones(20, 3)).native
+    assert count == 0
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_code_that_writes_to_memory_unseen_as_an_extension_may():
+    def extension(x):
+        result = torch.zeros_like(x)
+        with torch._C.DisableTorchFunction():
+            ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+        return x + result
+
+    assert_falls_back(through(extension), "does not give what torch gave")
+
+
+def test_a_compiled_function_inside_the_step():
+    gate, xs = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager"), leaf(20, 3)
+    gate(xs[0])
+    assert_equals_loop(through(gate)(), leaf(3), xs)
+
+
+def test_a_higher_order_operator():
+    assert_falls_back(
+        through(lambda x: x * torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),))),
+        "value|higher-order",
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: torch.polar(x.abs(), x).sum().abs(), "complex"),
+        (lambda x: x + x.detach().view(torch.int64) % 2, "reinterprets"),
+        (lambda x: x + torch.add(x.detach(), 1, out=torch.empty_like(x)), "out="),
+        (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
+        (lambda x: x.topk(3).values, "topk"),
+        (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
+    ],
+)
+def test_what_the_engine_lacks(function, cause):
+    assert_falls_back(through(function), cause)
+
+
+def test_a_result_outlives_later_scans():
+    xs = torch.ones(1200, 1000)
+    kept = scan(through(torch.neg)(), xs[0], xs, backend="native")[1][-1].numpy()
+    for _ in range(3):
+        scan(through(torch.abs)(), xs[0], xs, backend="native")
+    assert (kept == -2).all()
+
+
 def test_batch_norm_updates_its_statistics_at_every_step():
     def make_step():
         mean, variance = torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
@@ -168,7 +228,9 @@ def test_batch_norm_updates_its_statistics_at_every_step():
     assert_falls_back(make_step, "outlives the step")
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"])
+@pytest.mark.parametrize(
+    "register", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"]
+)
 def test_module_hooks_fire_at_every_step(register):
     layer, calls = torch.nn.Linear(3, 3).double(), []
     getattr(layer, register)(lambda *_: calls.append(1))
@@ -218,7 +280,9 @@ def threshold_with(slope):
 def test_s10_functions_that_differ_only_in_backward(backend, length):
     for slope in (torch.sigmoid, torch.cos, lambda x: 0.5, lambda x: 0.25, torch.sigmoid):
         spike = threshold_with(slope)
-        assert_equals_loop(lambda h, x, spike=spike: (0.5 * h + spike(h + x),) * 2, leaf(3), leaf(length, 3), backend=backend)
+        assert_equals_loop(
+            lambda h, x, spike=spike: (0.5 * h + spike(h + x),) * 2, leaf(3), leaf(length, 3), backend=backend
+        )
 
 
 def test_the_derivative_is_local_and_fires_hooks_once():
@@ -236,25 +300,39 @@ def test_a_missing_cotangent_is_not_zero(checkpoint):
     xs = torch.tensor([1.0] * 19 + [0.0], dtype=torch.float64, requires_grad=True)
     # The unused output, and then the unused last carry, are square roots of 0.
     assert_equals_loop(lambda c, x: (c + x, (x * 0).sqrt()), leaf(), xs, used=[0], checkpoint=checkpoint)
-    _, ys = assert_equals_loop(lambda c, x: ((c * x).sqrt(), c * 2), leaf().exp(), xs, used=[1], checkpoint=checkpoint)
+    _, ys = assert_equals_loop(
+        lambda c, x: ((c * x).sqrt(), c * 2), leaf().exp(), xs, used=[1], checkpoint=checkpoint
+    )
     assert torch.autograd.grad(ys.sum(), xs)[0].isfinite().all()
 
 
 def test_a_gradient_that_takes_several_steps_to_reach_a_carry():
     w, zero = leaf(3), torch.zeros(3, dtype=torch.float64)
-    assert_equals_loop(lambda c, x: ((c[0] * w + x, c[0].sin(), c[1].sin(), c[2] * 2), c[3]), (zero,) * 4, leaf(20, 3).detach(), [w])
+    assert_equals_loop(
+        lambda c, x: ((c[0] * w + x, c[0].sin(), c[1].sin(), c[2] * 2), c[3]),
+        (zero,) * 4,
+        leaf(20, 3).detach(),
+        [w],
+    )
     assert_equals_loop(lambda c, x: (x, c * x), leaf(3), leaf(20, 3).detach())
 
 
 def test_matmul_may_pick_other_operators_once_the_carry_needs_a_gradient():
     matrices = leaf(3, 5, 4).mT
-    assert_equals_loop(lambda h, x: (torch.tanh(matrices @ h).mean(0).repeat(2)[:5] + x,) * 2, leaf(5).detach(), leaf(20, 5), [matrices])
+    assert_equals_loop(
+        lambda h, x: (torch.tanh(matrices @ h).mean(0).repeat(2)[:5] + x,) * 2,
+        leaf(5).detach(),
+        leaf(20, 5),
+        [matrices],
+    )
 
 
 def test_tensors_are_told_apart_by_identity():
     w, xs = leaf(3), leaf(20, 3)
     frozen = w.detach()
-    assert_equals_loop(lambda c, x: ((c[0] * w + frozen * x, c[1] * 0.5 + c[0].sin() * w), w), (w, w), xs, [w])
+    assert_equals_loop(
+        lambda c, x: ((c[0] * w + frozen * x, c[1] * 0.5 + c[0].sin() * w), w), (w, w), xs, [w]
+    )
     assert_equals_loop(lambda c, x: (c * 0.5 + x[0] * x[1] + xs[0],) * 2, xs[0], (xs, xs), [xs])
 
 
@@ -329,7 +407,9 @@ def test_second_derivatives_with_inputs_that_depend_on_each_other(spike):
     found = []
     for run in (python_loop, lambda *args: scan(*args, backend="native")):
         u = 3 * w
-        _, ys = run(lambda h, x, u=u: (0.5 * spike(h * w + x) * u,) * 2, w * 2, torch.linspace(0, 1, 10)[:, None] * w)
+        _, ys = run(
+            lambda h, x, u=u: (0.5 * spike(h * w + x) * u,) * 2, w * 2, torch.linspace(0, 1, 10)[:, None] * w
+        )
         (first,) = torch.autograd.grad(ys.square().sum(), w, create_graph=True)
         found.append([first, *torch.autograd.grad(first.square().sum(), w)])
     assert_same(*found)

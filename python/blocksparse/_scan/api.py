@@ -38,7 +38,7 @@ def _run_eagerly(problem: Problem, backend: str, done: Done | None) -> tuple[Lea
     if not is_recording() and (backend == "native" or (backend == "auto" and _suits_engine(problem))):
         cause, has_run = None, False
         try:
-            step = native_step(loop)
+            step = native_step(loop, can_fall_back=backend == "auto")
             has_run = True
             return (
                 step.run(problem.init, problem.xs, problem.length) if done is None else step.run_until(done)
@@ -161,6 +161,6 @@ def explain(
     if not problem.takes_steps:
         return Explanation(False, "there are no steps to run")
     try:
-        return describe(native_step(PlainLoop(problem)))
+        return describe(native_step(PlainLoop(problem), can_fall_back=False))
     except Declined as refusal:
         return Explanation(False, str(refusal))

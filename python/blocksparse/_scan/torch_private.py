@@ -1,8 +1,9 @@
 """Every use that scan makes of torch's private API, so that a new torch release has one file to break."""
 
+import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from torch.utils import _pytree as pytree
 
 __all__ = ["DispatchMode", "Operator", "pytree"]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 without_torch_functions = torch._C.DisableTorchFunction
 
@@ -23,6 +26,8 @@ _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that does not import dynamo, which takes over a second."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -39,6 +44,10 @@ def is_building_graph() -> bool:
         return True
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
+
+
+def is_jit_tracing() -> bool:
+    return bool(torch._C._is_tracing())
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -84,7 +93,7 @@ def unchanged(tensor: Tensor, since: int) -> Tensor:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return int(torch._C._storage_id(tensor))
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
 def direct_call(operator: Operator) -> Callable[..., Any]:
@@ -102,7 +111,7 @@ def decomposition(operator: Operator) -> Callable[..., Any] | None:
 
 def is_only_composite(operator: Operator) -> bool:
     """Whether an operator has no kernel of its own, and just calls others."""
-    if not isinstance(operator, Operator) or not torch._C._dispatch_has_kernel(operator.name()):
+    if not torch._C._dispatch_has_kernel(operator.name()):
         return False
     composite, own = (
         torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
@@ -153,7 +162,16 @@ def custom_function(node: Any) -> type | None:
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like `torch.compiler.disable`, but dynamo is not imported until the result is called."""
-    return torch._disable_dynamo(function)
+    return torch._compile._disable_dynamo(function)
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep dynamo out of a function and all that it calls, without importing dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    with contextlib.suppress(AttributeError):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def scan_operator(step: Callable[..., Any], init: list[Tensor], xs: list[Tensor]) -> Any:

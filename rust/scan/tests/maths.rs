@@ -8,22 +8,43 @@ use serde_json::json;
 const POINTS: usize = 20_001;
 
 /// The largest error on `range`, in units of the last place of the true value, or of `floor` if that is larger.
-fn worst_error(kind: &str, name: &str, exact: fn(f64) -> f64, range: [f64; 2], floor: f64, set: InstructionSet) -> f64 {
-    let (epsilon, tiny) = if kind == "f32" { (f32::EPSILON.into(), f32::MIN_POSITIVE.into()) } else { (f64::EPSILON, f64::MIN_POSITIVE) };
+fn worst_error(
+    kind: &str,
+    name: &str,
+    exact: fn(f64) -> f64,
+    range: [f64; 2],
+    floor: f64,
+    set: InstructionSet,
+) -> f64 {
+    let (epsilon, tiny) = if kind == "f32" {
+        (f32::EPSILON.into(), f32::MIN_POSITIVE.into())
+    } else {
+        (f64::EPSILON, f64::MIN_POSITIVE)
+    };
     let round = |value: f64| if kind == "f32" { (value as f32).into() } else { value };
     let point = |index: usize| {
         let (share, [low, high]) = (index as f64 / (POINTS - 1) as f64, range);
         // A range that keeps its sign is covered evenly in the exponent.
-        round(if low > 0.0 { (low.ln() + share * (high.ln() - low.ln())).exp() } else { low + share * (high - low) })
+        round(if low > 0.0 {
+            (low.ln() + share * (high.ln() - low.ln())).exp()
+        } else {
+            low + share * (high - low)
+        })
     };
     let access = json!({"offset": 0, "strides": [1]});
     let write = json!({"op": {"map": name}, "domain": [POINTS], "reads": [{"node": 0, "access": access}], "place": access});
-    let nodes = json!([{"kind": kind, "shape": [POINTS]}, {"kind": kind, "shape": [POINTS], "writes": [write]}]);
-    let program = json!({"nodes": nodes, "carries": [], "slices": [0], "constants": [], "stacks": [1], "sums": []});
+    let nodes =
+        json!([{"kind": kind, "shape": [POINTS]}, {"kind": kind, "shape": [POINTS], "writes": [write]}]);
+    let program =
+        json!({"nodes": nodes, "carries": [], "slices": [0], "constants": [], "stacks": [1], "sums": []});
     let results = common::run(&program, 1, set, &|_, index| point(index)).unwrap();
     let error = |(index, &result): (usize, &f64)| {
         let truth = exact(point(index));
-        if result == round(truth) { 0.0 } else { (result - truth).abs() / (truth.abs().max(floor).max(tiny) * epsilon) }
+        if result == round(truth) {
+            0.0
+        } else {
+            (result - truth).abs() / (truth.abs().max(floor).max(tiny) * epsilon)
+        }
     };
     results[0].iter().enumerate().map(error).max_by(f64::total_cmp).unwrap()
 }

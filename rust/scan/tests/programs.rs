@@ -39,10 +39,12 @@ impl Builder {
     /// Mostly the node's own axes, where their extents fit; otherwise any strides that stay inside it.
     fn read(&mut self, node: usize, domain: &[usize]) -> Value {
         let shape = numbers(&self.nodes[node]["shape"]);
-        let (mut own, mut room): (Vec<_>, _) = (shape.iter().copied().zip(dense(&shape)).collect(), shape.iter().product::<usize>() - 1);
+        let (mut own, mut room): (Vec<_>, _) =
+            (shape.iter().copied().zip(dense(&shape)).collect(), shape.iter().product::<usize>() - 1);
         let (mut offset, mut strides, is_wild) = (0, Vec::new(), self.below(8) == 0);
         for &extent in domain {
-            let matching = own.iter().position(|&(length, _)| length == extent).map(|axis| own.remove(axis).1);
+            let matching =
+                own.iter().position(|&(length, _)| length == extent).map(|axis| own.remove(axis).1);
             let stride = if is_wild { self.below(room / extent + 1) } else { matching.unwrap_or(0) };
             room -= stride * (extent - 1);
             let is_flipped = self.below(20) == 0;
@@ -54,8 +56,15 @@ impl Builder {
 
     fn compute(&mut self, op: Value, domain: &[usize], shape: &[usize], operands: &[usize]) -> usize {
         let reads: Vec<Value> = operands.iter().map(|&node| self.read(node, domain)).collect();
-        let strides: Vec<usize> = dense(shape).into_iter().zip(shape).map(|(stride, &extent)| if extent == 1 { 0 } else { stride }).collect();
-        self.add(shape, json!([{"op": op, "domain": domain, "reads": reads, "place": {"offset": 0, "strides": strides}}]))
+        let strides: Vec<usize> = dense(shape)
+            .into_iter()
+            .zip(shape)
+            .map(|(stride, &extent)| if extent == 1 { 0 } else { stride })
+            .collect();
+        self.add(
+            shape,
+            json!([{"op": op, "domain": domain, "reads": reads, "place": {"offset": 0, "strides": strides}}]),
+        )
     }
 
     fn small_node(&mut self) -> usize {
@@ -65,7 +74,8 @@ impl Builder {
 
     fn grow(&mut self, domain: &[usize]) {
         let [a, b, c] = [(); 3].map(|()| self.small_node());
-        let folded: Vec<usize> = domain.iter().map(|&extent| if self.below(2) == 0 { 1 } else { extent }).collect();
+        let folded: Vec<usize> =
+            domain.iter().map(|&extent| if self.below(2) == 0 { 1 } else { extent }).collect();
         let (name, fold) = (self.pick(&["add", "sub", "mul", "max"]), self.pick(&["sum", "max", "min"]));
         let large = match self.below(5) {
             0 => self.compute(json!({"fold": {"fold": fold, "onto": false}}), domain, &folded, &[a]),
@@ -84,8 +94,15 @@ impl Builder {
         builder.kind = three.0;
         builder.nodes.push(json!({"kind": three.0, "shape": [], "literal": three.1}));
         let [rows, width, depth] = [12, 12, 9].map(|choices| builder.pick(&EXTENTS[..choices]));
-        let domains = [vec![rows, width], vec![rows, depth], vec![rows, width, depth], vec![rows, depth, width], vec![rows]];
-        let shapes = [builder.pick(&domains), builder.pick(&domains), builder.pick(&domains), vec![depth, width]];
+        let domains = [
+            vec![rows, width],
+            vec![rows, depth],
+            vec![rows, width, depth],
+            vec![rows, depth, width],
+            vec![rows],
+        ];
+        let shapes =
+            [builder.pick(&domains), builder.pick(&domains), builder.pick(&domains), vec![depth, width]];
         builder.small = shapes.iter().map(|shape| builder.add(shape, json!([]))).collect();
         for _ in 0..1 + builder.below(6) {
             let domain = builder.pick(&domains);
@@ -93,7 +110,8 @@ impl Builder {
         }
         let carries = [1, 2].map(|node| {
             let source = builder.small_node();
-            let next = builder.compute(json!({"map": "copy"}), &shapes[node - 1], &shapes[node - 1], &[source]);
+            let next =
+                builder.compute(json!({"map": "copy"}), &shapes[node - 1], &shapes[node - 1], &[source]);
             json!({"node": node, "next": next, "replayed": false})
         });
         let [stack, sum] = [(); 2].map(|()| 1 + builder.below(builder.nodes.len() - 1));
@@ -112,10 +130,18 @@ fn evaluate(node: &Value, values: &[Vec<f64>]) -> Vec<f64> {
     let elements = |access: &Value| {
         let axes = domain.iter().zip(access["strides"].as_array().unwrap());
         axes.fold(vec![access["offset"].as_i64().unwrap()], |starts, (&extent, stride)| {
-            starts.iter().flat_map(|start| (0..extent as i64).map(move |at| start + at * stride.as_i64().unwrap())).collect()
+            starts
+                .iter()
+                .flat_map(|start| (0..extent as i64).map(move |at| start + at * stride.as_i64().unwrap()))
+                .collect()
         })
     };
-    let operand = |read: &Value| elements(&read["access"]).iter().map(|&at| values[read["node"].as_u64().unwrap() as usize][at as usize]).collect();
+    let operand = |read: &Value| {
+        elements(&read["access"])
+            .iter()
+            .map(|&at| values[read["node"].as_u64().unwrap() as usize][at as usize])
+            .collect()
+    };
     let operands: Vec<Vec<f64>> = write["reads"].as_array().unwrap().iter().map(operand).collect();
     let (map, fold) = (write["op"]["map"].as_str(), write["op"]["fold"]["fold"].as_str());
     for (point, place) in elements(&write["place"]).into_iter().enumerate() {
@@ -165,9 +191,15 @@ fn damage(value: &mut Value, rng: &mut TestRng) {
         {"lower_solve": {"unit": true}}, {"lu_solve": {"transposed": true}}, {"map": "index"}, {"map": "div"}, {"map": "pow"},
         {"map": "shl"}, {"map": "sin"}, {"dot": {"onto": true}}, {"fold": {"fold": "prod", "onto": true}}]);
     match value {
-        Value::Object(fields) if fields.contains_key("op") && choice % 4 == 0 => fields["op"] = ops[at % 16].clone(),
-        Value::Object(fields) if fields.contains_key("nodes") && choice % 5 > 0 => damage(&mut fields["nodes"], rng),
-        Value::Object(fields) if fields.contains_key("writes") && choice % 5 > 0 => damage(&mut fields["writes"], rng),
+        Value::Object(fields) if fields.contains_key("op") && choice % 4 == 0 => {
+            fields["op"] = ops[at % 16].clone()
+        }
+        Value::Object(fields) if fields.contains_key("nodes") && choice % 5 > 0 => {
+            damage(&mut fields["nodes"], rng)
+        }
+        Value::Object(fields) if fields.contains_key("writes") && choice % 5 > 0 => {
+            damage(&mut fields["writes"], rng)
+        }
         Value::Object(fields) => {
             let count = fields.len();
             damage(fields.values_mut().nth(at % count).unwrap(), rng);
@@ -179,7 +211,8 @@ fn damage(value: &mut Value, rng: &mut TestRng) {
         },
         Value::Number(number) => {
             let old = number.as_i64().unwrap_or(0);
-            let near = [0, 0, 1, 1, 2, -1, old.wrapping_sub(1), old.wrapping_add(1), old / 2, old.wrapping_neg()];
+            let near =
+                [0, 0, 1, 1, 2, -1, old.wrapping_sub(1), old.wrapping_add(1), old / 2, old.wrapping_neg()];
             *value = json!([&near[..], &[1 << 20, 1 << 31, 1 << 40, i64::MAX, i64::MIN]].concat()[at % 15]);
         }
         Value::Bool(flag) => *flag = !*flag,
@@ -226,7 +259,8 @@ fn each_kind_of_damage_is_named() {
     let write = json!({"op": {"map": "neg"}, "domain": [4], "reads": [{"node": 0, "access": access}], "place": access});
     let nodes = json!([{"kind": "f32", "shape": [4]}, {"kind": "f32", "shape": [4], "writes": [write]}]);
     let carries = json!([{"node": 0, "next": 1, "replayed": false}]);
-    let sound = json!({"nodes": nodes, "carries": carries, "slices": [], "constants": [], "stacks": [], "sums": []});
+    let sound =
+        json!({"nodes": nodes, "carries": carries, "slices": [], "constants": [], "stacks": [], "sums": []});
     assert!(Program::from_json(&sound.to_string()).is_ok());
     for (pointer, value, message) in [
         ("/nodes/1/writes/0/reads/0/access/offset", json!(1), "out of bounds"),

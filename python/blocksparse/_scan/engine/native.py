@@ -13,6 +13,7 @@ from .probe import Probe, check_setting
 from .programs import programs_for
 from .run import Run
 from .second_order import backward_in_torch
+from .verify import verify
 
 # A scan that may stop early runs this many steps, and then each time as many as it has run so far.
 _FIRST_STRETCH = 16
@@ -21,11 +22,13 @@ _FIRST_STRETCH = 16
 class NativeStep:
     """The step of `loop`, recorded and planned. Making one advances the loop by a step or two."""
 
-    def __init__(self, loop: PlainLoop) -> None:
+    def __init__(self, loop: PlainLoop, *, can_fall_back: bool = False) -> None:
         self._problem = problem = loop.problem
-        probe = Probe(loop)
+        probe = Probe(loop, can_fall_back)
         self.recording = probe.typical_step()
         self.programs = programs_for(self.recording, problem.checkpoint)
+        if not self.programs.is_verified:
+            verify(self.recording, self.programs)
         self._in_torch = partial(backward_in_torch, problem.step, probe.record)
 
     def run(self, init: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
@@ -42,7 +45,8 @@ class NativeStep:
 
     def run_until(self, done: Done) -> tuple[Leaves, Leaves]:
         problem = self._problem
-        carry, stretches, start = problem.init, [], 0
+        stretches: list[Leaves] = []
+        carry, start = problem.init, 0
         while start < problem.length and not (stretches and done(carry)):
             end = min(max(2 * start, _FIRST_STRETCH), problem.length)
             carry, ys = self.run(carry, [leaf[start:end] for leaf in problem.xs], end - start)
@@ -52,23 +56,23 @@ class NativeStep:
 
 
 @cache
-def _self_check() -> str | None:
+def _self_check() -> None:
     """The engine rests on parts of torch that may change. On a torch where they have, it must not be used."""
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.enable_grad():
             rate = torch.tensor(0.5, dtype=torch.float64, device="cpu", requires_grad=True)
             xs = torch.arange(1, 4, dtype=torch.float64, device="cpu")
             problem = Problem(lambda c, x: ((rate * c).add_(x),) * 2, xs.new_zeros(()), xs)
             with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
                 _, (ys,) = NativeStep(PlainLoop(problem)).run(problem.init, problem.xs, 3)
             found = [*ys.tolist(), torch.autograd.grad(ys.sum(), rate)[0].item()]
-        return None if found == [1, 2.5, 4.25, 4] else f"it gave {found}"
+        if found != [1, 2.5, 4.25, 4]:
+            raise ArithmeticError(f"it gave {found}")
     except Exception as error:
-        return repr(error)
+        raise Declined(f"the engine's self-check fails on torch {torch.__version__}: {error!r}") from error
 
 
-def native_step(loop: PlainLoop) -> NativeStep:
+def native_step(loop: PlainLoop, *, can_fall_back: bool) -> NativeStep:
     check_setting(loop.problem.init + loop.problem.xs)
-    if (failure := _self_check()) is not None:
-        raise Declined(f"the engine's self-check fails on torch {torch.__version__}: {failure}")
-    return NativeStep(loop)
+    _self_check()
+    return NativeStep(loop, can_fall_back=can_fall_back)

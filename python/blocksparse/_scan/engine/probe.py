@@ -8,7 +8,7 @@ from .. import torch_private as private
 from ..errors import Declined
 from ..lower.calls import rules_for
 from ..plain import PlainLoop
-from ..record.guards import random_state_reader
+from ..record.guards import has_global_module_hooks, random_state_reader
 from ..record.recording import Recording, check_tensor
 from ..step import Leaves
 
@@ -18,7 +18,8 @@ def check_setting(inputs: Leaves) -> None:
         "it is inside a torch.func transform": private.in_functorch_transform(),
         "forward-mode differentiation is on": private.in_dual_level(),
         "autocast is on": torch.is_autocast_enabled("cpu"),
-        "torch.jit.trace is watching": torch.jit.is_tracing(),
+        "torch.jit.trace is watching": private.is_jit_tracing(),
+        "there are global module hooks": has_global_module_hooks(),
         "a TorchDispatchMode is active": bool(private.dispatch_modes()),
     }
     for cause, holds in causes.items():
@@ -29,11 +30,14 @@ def check_setting(inputs: Leaves) -> None:
 
 
 class Probe:
-    """The steps that it records are the loop's real ones, so the loop can go on from there at any refusal."""
+    """The steps that it records are the loop's real ones, so the loop can go on from there at any refusal.
 
-    def __init__(self, loop: PlainLoop) -> None:
+    Where nothing will go on, a step is stopped before it changes a tensor or draws a number.
+    """
+
+    def __init__(self, loop: PlainLoop, can_fall_back: bool) -> None:
         problem = loop.problem
-        self._loop = loop
+        self._loop, self._can_fall_back = loop, can_fall_back
         self.record = partial(
             Recording,
             problem.step,
@@ -43,7 +47,7 @@ class Probe:
 
     def _next_step(self) -> Recording:
         loop = self._loop
-        recording = self.record(loop.carry, loop.slice(len(loop.ys)))
+        recording = self.record(loop.carry, loop.slice(len(loop.ys)), is_probing=not self._can_fall_back)
         loop.accept(recording.new_carry, recording.y)
         recording.check()
         return recording
@@ -61,10 +65,8 @@ class Probe:
         difference = first.difference(second)
         if difference is not None and first.carry_needs_grad() != second.carry_needs_grad():
             # `matmul` picks its operators by which operands need gradients. See whether that explains it all.
-            if not self._loop.is_finished:
-                difference = second.difference(self._next_step())
-            if self._loop.is_finished or difference is None:
-                difference = first.difference(self._rehearse(first, first.carry_needs_grad()))
+            difference = None if self._loop.is_finished else second.difference(self._next_step())
+            difference = difference or first.difference(self._rehearse(first, first.carry_needs_grad()))
         if difference is None and torch.is_grad_enabled():
             ours, theirs = (
                 {_backward_code(each) for each in step.custom_functions()} for step in (first, second)

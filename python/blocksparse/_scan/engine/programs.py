@@ -156,6 +156,8 @@ class Programs:
         if recording.seeds:
             self.memory = plan_memory(step, step.backward(range(len(recording.seeds))), checkpoint)
         self.forward = _forward_program(step, self.memory)
+        # Whether it has been seen to give what torch gave.
+        self.is_verified = False
         self._backwards: dict[frozenset[int], list[Phase]] = {}
 
     def backward(self, recording: Recording, with_cotangent: frozenset[int]) -> list[Phase]:

@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What the forward pass leaves, in the engine's dtypes. `ys` has its steps on the axes that the caller asked for."""
+    """What the forward pass leaves, in the engine's dtypes. `ys` is by leaf, with time on the caller's axis."""
 
     ys: dict[int, Tensor]
     residuals: Leaves

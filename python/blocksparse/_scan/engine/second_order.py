@@ -58,8 +58,14 @@ def backward_in_torch(
     outputs, leaves = carry + stacked, init + xs + captured
     if recording.custom_functions():
         return outside_backward(lambda: local_gradients(outputs, cotangents, leaves))
-    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad and pair[1] is not None]
+    pairs = [
+        pair
+        for pair in zip(outputs, cotangents, strict=True)
+        if pair[0].requires_grad and pair[1] is not None
+    ]
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     ends, given = [end for end, _ in pairs], [cotangent for _, cotangent in pairs if cotangent is not None]
-    found = iter(torch.autograd.grad(ends, wanted, given, create_graph=torch.is_grad_enabled(), allow_unused=True))
+    found = iter(
+        torch.autograd.grad(ends, wanted, given, create_graph=torch.is_grad_enabled(), allow_unused=True)
+    )
     return [next(found) if leaf.requires_grad else None for leaf in leaves]

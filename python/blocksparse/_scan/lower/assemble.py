@@ -42,9 +42,9 @@ def overlay(background: Value, writes: Sequence[Write]) -> Value:
     if not writes:
         return background
     graph, shape = background.graph, background.shape
-    if all(each.op == COPY for each in writes) and _are_disjoint(writes, background.size):
-        if sum(math.prod(each.domain) for each in writes) == background.size:
-            return Value.of(graph, graph.add(Node(background.kind, shape, tuple(writes), disjoint=True)))
+    fills_it = sum(math.prod(each.domain) for each in writes) == background.size
+    if fills_it and all(each.op == COPY for each in writes) and _are_disjoint(writes, background.size):
+        return Value.of(graph, graph.add(Node(background.kind, shape, tuple(writes), disjoint=True)))
     fill = write(COPY, whole(background, shape), background)
     return Value.of(graph, graph.add(Node(background.kind, shape, (fill, *writes))))
 

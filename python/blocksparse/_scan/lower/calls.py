@@ -95,9 +95,9 @@ class Lowering:
 
     def _lower(self, call: Call) -> None:
         results = [None if slot is None else self.trace.tensor(slot) for slot in call.results]
-        for result in (each for each in results if each is not None):
-            kind_of(self.graph, result.dtype)
-            if not private.is_plain(result) or result.device.type != "cpu":
+        for tensor in (each for each in results if each is not None):
+            kind_of(self.graph, tensor.dtype)
+            if not private.is_plain(tensor) or not tensor.is_cpu:
                 raise Declined("its result is not a dense CPU tensor")
         if call.operator is torch.ops.aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
             self.bind(call.results[0], select_by_tensor(*self.trace.decode(call.args, self.value)))

@@ -1,6 +1,7 @@
 """torch's dtypes in terms of the engine's three kinds."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -47,12 +48,12 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     return replace(value if value.dtype in (dtype, torch.bool) else narrowed(value, dtype), dtype=dtype)
 
 
-def common_dtype(*operands: Value | float) -> torch.dtype:
+def common_dtype(a: Value | float, b: Value | float) -> torch.dtype:
     """`torch.result_type` of two operands."""
 
-    def example(operand: Value | float) -> torch.Tensor | float:
+    def example(operand: Value | float) -> Any:
         if not isinstance(operand, Value):
             return operand
         return 0.0 if operand.dtype is None else torch.empty((0,) * min(operand.ndim, 1), dtype=operand.dtype)
 
-    return torch.result_type(*map(example, operands))  # type: ignore[call-overload,no-any-return]
+    return torch.result_type(example(a), example(b))

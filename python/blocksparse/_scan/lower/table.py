@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from ..record.recorder import Rules
 from .dtypes import convert, kind_of
 from .graph import Graph, Shape
 from .value import Value
+
+Lower = TypeVar("Lower", bound=Callable[..., Any])
 
 
 @dataclass
@@ -69,10 +71,10 @@ class Group:
     def __init__(self, title: str, *, exact: bool = False) -> None:
         self._title, self._exact = title, exact
 
-    def __call__(self, *names: str, literal_floats: bool = False, **rules: Any) -> Callable[[Any], Any]:
+    def __call__(self, *names: str, literal_floats: bool = False, **rules: Any) -> Callable[[Lower], Lower]:
         """`literal_floats` is for an entry that looks at its floats. A new value then costs a new plan."""
 
-        def register(lower: Any) -> Any:
+        def register(lower: Lower) -> Lower:
             entry = Entry(lower, self._title, Rules(takes_numbers=not literal_floats, **rules), self._exact)
             TABLE.update(dict.fromkeys(names, entry))
             return lower

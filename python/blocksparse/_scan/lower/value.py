@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import zip_longest
 
 import torch
@@ -16,12 +17,13 @@ _MUL: Op = ("map", "mul")
 _IDENTITIES = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
+@lru_cache(maxsize=256)
 def broadcast_shape(*shapes: Shape) -> Shape:
     columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return tuple(next((extent for extent in column if extent != 1), 1) for column in columns)[::-1]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """Operands of arithmetic are brought to the kind of the first. Comparisons give 0 or 1 of that kind."""
 
@@ -101,9 +103,11 @@ class Value:
     # Views.
 
     def strided(self, shape: Iterable[int], strides: Iterable[int], moved: int = 0) -> Value:
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + moved)
+        return Value(self.graph, self.node, tuple(shape), tuple(strides), self.offset + moved, self.dtype)
 
     def expand(self, shape: Sequence[int]) -> Value:
+        if shape == self.shape and 1 not in shape:
+            return self
         strides = (0,) * (len(shape) - self.ndim) + self.access.strides
         assert broadcast_shape(self.shape, tuple(shape)) == tuple(shape), (
             f"{self.shape} does not expand to {shape}"

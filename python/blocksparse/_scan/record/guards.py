@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
 from .recorder import Recorder
+from .trace import Slot
 
 _READS = (
     "item",
@@ -80,6 +81,7 @@ class FunctionGuard(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
 
+    @private.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         # Under `torch.func.grad`, differentiating is just more operators.
@@ -104,8 +106,9 @@ class FunctionGuard(TorchFunctionMode):
         return func(*args, **kwargs)
 
     @contextmanager
-    def _reading_values(self) -> Iterator[list[Any]]:
-        self._recorder.values_read = read = []
+    def _reading_values(self) -> Iterator[list[Slot]]:
+        read: list[Slot] = []
+        self._recorder.values_read = read
         try:
             yield read
         finally:
@@ -186,17 +189,20 @@ def _pack(tensor: Tensor) -> tuple[Tensor, int]:
 _watching = threading.local()
 
 
+@private.never_compiled
 def _notice_hooks(module: torch.nn.Module, _: Any) -> None:
     recorder = getattr(_watching, "recorder", None)
     if recorder is not None and private.has_hooks(module):
         recorder.object_to(f"a {type(module).__name__} has hooks")
 
 
+def has_global_module_hooks() -> bool:
+    return any(hook is not _notice_hooks for hook in private.global_module_hooks())
+
+
 @contextmanager
 def guarded(recorder: Recorder, random_state: Callable[[], list[Any]]) -> Iterator[None]:
     """Record what runs inside, with every guard up."""
-    if any(hook is not _notice_hooks for hook in private.global_module_hooks()):
-        recorder.object_to("there are global module hooks")
     before = random_state()
     with ExitStack() as stack:
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(_notice_hooks))

@@ -180,8 +180,13 @@ class Recorder(DispatchMode):
             encoded.append(argument)
         return tuple(encoded)
 
+    @private.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts = _FACTS.get(id(func)) or facts_of(func)
+        facts = _FACTS.get(id(func))
+        if facts is None and not isinstance(func, Operator):
+            self.object_to(f"{func} is a higher-order operator")
+            return func(*args, **(kwargs or {}))
+        facts = facts or facts_of(func)
         if facts.is_composite:
             # These arrive whole under `inference_mode`.
             with self:
@@ -216,7 +221,9 @@ class Recorder(DispatchMode):
 
     def _check_writes(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> None:
         # Most steps write to nothing, so the memory is looked up only now.
-        self._protected.update(private.storage_id(each) for each in self._unwritable if private.is_plain(each))
+        self._protected.update(
+            private.storage_id(each) for each in self._unwritable if private.is_plain(each)
+        )
         self._unwritable.clear()
         for position, name in facts.written or ((0, "self"),):
             for target in as_results(args[position] if position < len(args) else kwargs.get(name)):
@@ -239,7 +246,11 @@ class Recorder(DispatchMode):
     def _record(self, operator: Operator, facts: Facts, args: Any, kwargs: Any) -> Any:
         trace, rules = self.trace, self._rules(operator)
         encoded = self._encode(args, rules.takes_numbers)
-        named = tuple(zip(kwargs, self._encode(kwargs.values(), rules.takes_numbers), strict=True)) if kwargs else ()
+        named = (
+            tuple(zip(kwargs, self._encode(kwargs.values(), rules.takes_numbers), strict=True))
+            if kwargs
+            else ()
+        )
         if self.values_read or self.pending_index:
             encoded = self._with_tensor_index(operator, encoded)
         if facts.is_random and not rules.is_deterministic:
@@ -252,7 +263,7 @@ class Recorder(DispatchMode):
 
         returned = facts.call(*args, **kwargs)
         results: list[Slot | None] = []
-        detail = None
+        detail: Any = None
         for result in (returned,) if isinstance(returned, Tensor) else as_results(returned):
             if isinstance(result, Tensor):
                 results.append(self._slots.get(id(result)) or self.add(result))

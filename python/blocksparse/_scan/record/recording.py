@@ -18,7 +18,7 @@ from .trace import Slot
 
 
 class NodeCall(NamedTuple):
-    """The backward of one autograd node. A gradient's destination is a slot: an input, or a later node's placeholder."""
+    """The backward of one autograd node. A gradient goes to a slot: an input, or a later node's placeholder."""
 
     placeholders: tuple[Slot, ...]
     # Its part of the trace.
@@ -42,10 +42,11 @@ class Recording:
         x: Leaves,
         rules: Callable[[Operator], Rules],
         random_state: Callable[[], list[Any]],
+        is_probing: bool = True,
     ) -> None:
         self.carry, self.x = private_copies(carry), private_copies(x)
         self._recorder = recorder = Recorder(self.carry + self.x, rules)
-        self._random_state = random_state
+        recorder.is_probing, self._random_state = is_probing, random_state
         self.trace = recorder.trace
         self._first_node = private.next_node_number()
         with guarded(recorder, random_state):

@@ -237,7 +237,8 @@ impl Emitter<'_> {
             Step::Load(from) => {
                 if from.stride == 1 && from.lanes == self.kind.lanes() {
                     let steady = self.pointers.steady_address(from.operand);
-                    self.home_of[self.at] = steady.map(|start| start.plus(from.offset * self.kind.bytes() as isize));
+                    self.home_of[self.at] =
+                        steady.map(|start| start.plus(from.offset * self.kind.bytes() as isize));
                 }
                 if self.home_of[self.at].is_some() && self.uses[self.at].len() == 1 {
                     // Its one user takes it straight from memory.

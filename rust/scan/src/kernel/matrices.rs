@@ -32,7 +32,7 @@ fn lu<T: Real>(a: &mut [T], pivots: &mut [T], n: usize) {
         for row in below.chunks_exact_mut(n).filter(|_| top[k] != T::ZERO) {
             let factor = row[k] / top[k];
             row[k] = factor;
-            row.iter_mut().zip(top).skip(k + 1).for_each(|(value, &above)| *value = *value - factor * above);
+            row.iter_mut().zip(top).skip(k + 1).for_each(|(value, &above)| *value -= factor * above);
         }
     }
 }

@@ -47,6 +47,11 @@ pub struct Call<'a> {
     pub is_interrupted: &'a (dyn Fn() -> bool + Sync),
 }
 
+/// The kind and shape of an array.
+type Given<'a> = (Kind, &'a [usize]);
+/// The node that an array belongs to, and the extent of the axis that it has in front of the node's.
+type Wanted = (NodeId, Option<usize>);
+
 fn refuse<T>(problem: impl Into<String>) -> Result<T> {
     Err(Error::Call(problem.into()))
 }
@@ -69,21 +74,19 @@ impl Call<'_> {
             None if self.snapshots.is_empty() && graph.carries.iter().all(|carry| !carry.replayed) => None,
             None => return refuse("snapshots need segments"),
         };
-        let fits = |name: &str, given: Vec<(Kind, &[usize])>, wanted: Vec<(NodeId, Option<usize>)>| {
-            let is_right =
-                |(&(kind, shape), &(id, leading)): (&(Kind, &[usize]), &(NodeId, Option<usize>))| {
-                    kind == graph.nodes[id].kind
-                        && shape.iter().eq(leading.iter().chain(&graph.nodes[id].shape))
-                };
+        let fits = |name: &str, given: Vec<Given>, wanted: Vec<Wanted>| {
+            let is_right = |(&(kind, shape), &(id, leading)): (&Given, &Wanted)| {
+                kind == graph.nodes[id].kind && shape.iter().eq(leading.iter().chain(&graph.nodes[id].shape))
+            };
             match given.len() == wanted.len() && given.iter().zip(&wanted).all(is_right) {
                 true => Ok(()),
                 false => refuse(format!("{name} are {given:?}")),
             }
         };
-        fn read<'b>(arrays: &'b [Array]) -> Vec<(Kind, &'b [usize])> {
+        fn read<'b>(arrays: &'b [Array]) -> Vec<Given<'b>> {
             arrays.iter().map(|array| (array.kind, &array.shape[..])).collect()
         }
-        fn written<'b>(arrays: &'b [ArrayMut]) -> Vec<(Kind, &'b [usize])> {
+        fn written<'b>(arrays: &'b [ArrayMut]) -> Vec<Given<'b>> {
             arrays.iter().map(|array| (array.kind, &array.shape[..])).collect()
         }
         let each = |ids: &[NodeId], leading: Option<usize>| ids.iter().map(|&id| (id, leading)).collect();

@@ -42,7 +42,7 @@ fn add<T: Real>(total: &mut [u8], part: &[u8]) {
     cast_slice_mut::<u8, T>(total)
         .iter_mut()
         .zip(cast_slice::<u8, T>(part))
-        .for_each(|(total, &part)| *total = *total + part);
+        .for_each(|(total, &part)| *total += part);
 }
 
 fn bytes_of(offset: isize, kind: Kind, size: usize) -> Range<usize> {

@@ -60,7 +60,12 @@ impl Tensor {
 }
 
 /// The final carries, the stacks and the sums. `input` gives an element of an input node, counted over all steps.
-pub fn run(program: &Value, length: usize, set: InstructionSet, input: &dyn Fn(usize, usize) -> f64) -> Result<Vec<Vec<f64>>, Error> {
+pub fn run(
+    program: &Value,
+    length: usize,
+    set: InstructionSet,
+    input: &dyn Fn(usize, usize) -> f64,
+) -> Result<Vec<Vec<f64>>, Error> {
     static INSTRUCTION_SET: Mutex<()> = Mutex::new(());
     let _choosing = INSTRUCTION_SET.lock().unwrap_or_else(PoisonError::into_inner);
     set.select();
@@ -68,12 +73,15 @@ pub fn run(program: &Value, length: usize, set: InstructionSet, input: &dyn Fn(u
     let nodes = program["nodes"].as_array().unwrap();
     let too_large = |node: &Value| numbers(&node["shape"]).iter().product::<usize>() > 1 << 16;
     let mut writes = nodes.iter().filter_map(|node| node["writes"].as_array()).flatten();
-    if nodes.iter().any(too_large) || writes.any(|write| numbers(&write["domain"]).iter().product::<usize>() > 1 << 22) {
+    if nodes.iter().any(too_large)
+        || writes.any(|write| numbers(&write["domain"]).iter().product::<usize>() > 1 << 22)
+    {
         plan.describe(2, 4)?;
         return Err(Error::Memory(0));
     }
 
-    let given = |id: usize, leading: Option<usize>| Tensor::new(&nodes[id], leading, |index| input(id, index));
+    let given =
+        |id: usize, leading: Option<usize>| Tensor::new(&nodes[id], leading, |index| input(id, index));
     let blank = |id: usize, leading: Option<usize>| Tensor::new(&nodes[id], leading, |_| f64::NAN);
     let (mut carries, mut finals) = (Vec::new(), Vec::new());
     for carry in program["carries"].as_array().unwrap() {
@@ -81,9 +89,13 @@ pub fn run(program: &Value, length: usize, set: InstructionSet, input: &dyn Fn(u
         carries.push(given(id, replayed.then_some(length.div_ceil(4))));
         finals.extend((!replayed).then(|| blank(id, None)));
     }
-    let each = |name: &str, make: &dyn Fn(usize) -> Tensor| numbers(&program[name]).into_iter().map(make).collect::<Vec<_>>();
-    let (slices, constants) = (each("slices", &|id| given(id, Some(length))), each("constants", &|id| given(id, None)));
-    let (mut stacks, mut sums) = (each("stacks", &|id| blank(id, Some(length))), each("sums", &|id| blank(id, None)));
+    let each = |name: &str, make: &dyn Fn(usize) -> Tensor| {
+        numbers(&program[name]).into_iter().map(make).collect::<Vec<_>>()
+    };
+    let (slices, constants) =
+        (each("slices", &|id| given(id, Some(length))), each("constants", &|id| given(id, None)));
+    let (mut stacks, mut sums) =
+        (each("stacks", &|id| blank(id, Some(length))), each("sums", &|id| blank(id, None)));
     let call = Call {
         length,
         steps: 0..length,

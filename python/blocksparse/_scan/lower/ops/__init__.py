@@ -2,4 +2,13 @@
 
 from . import comparisons, convolution, indexing, linear_algebra, pointwise, products, reductions, structure
 
-__all__ = ["comparisons", "convolution", "indexing", "linear_algebra", "pointwise", "products", "reductions", "structure"]
+__all__ = [
+    "comparisons",
+    "convolution",
+    "indexing",
+    "linear_algebra",
+    "pointwise",
+    "products",
+    "reductions",
+    "structure",
+]

@@ -28,7 +28,9 @@ class _Layout(NamedTuple):
     def windows(self, padded: Value) -> Value:
         x = self._grouped(padded, 1).unsqueeze(2)
         spacings = zip(x.strides[4:] * 2, self.dilation + self.stride, strict=True)
-        return x.strided([*x.shape[:4], *self.kernel, *self.positions], [*x.strides[:4], *(a * b for a, b in spacings)])
+        return x.strided(
+            [*x.shape[:4], *self.kernel, *self.positions], [*x.strides[:4], *(a * b for a, b in spacings)]
+        )
 
     def weights(self, weight: Value) -> Value:
         x, rank = self._grouped(weight, 0).unsqueeze(0), len(self.kernel)
@@ -41,13 +43,19 @@ class _Layout(NamedTuple):
         return x
 
 
-def _prepare(x: Value, weight: Value, positions: Sequence[int], options: Sequence[Any]) -> tuple[_Layout, Value, list[int]]:
+def _prepare(
+    x: Value, weight: Value, positions: Sequence[int], options: Sequence[Any]
+) -> tuple[_Layout, Value, list[int]]:
     """The layout, the padded input, and the padding in the form of `pad_with`."""
     stride, padding, dilation = (each * (len(positions) // len(each)) for each in options[:3])
     if options[3]:
         raise Declined("transposed convolutions are not supported")
     pad = [width for width in reversed(padding) for _ in range(2)]
-    return _Layout(weight.shape[2:], positions, stride, dilation, options[5]), pad_with(x, pad, x.constant(0)), pad
+    return (
+        _Layout(weight.shape[2:], positions, stride, dilation, options[5]),
+        pad_with(x, pad, x.constant(0)),
+        pad,
+    )
 
 
 @entry("convolution")
@@ -58,7 +66,9 @@ def convolution(context: Context, x: Value, weight: Value, bias: Value | None, *
 
 
 @entry("convolution_backward")
-def convolution_backward(context: Context, grad: Value, x: Value, weight: Value, _: Any, *options: Any) -> list[Value]:
+def convolution_backward(
+    context: Context, grad: Value, x: Value, weight: Value, _: Any, *options: Any
+) -> list[Value]:
     layout, padded, pad = _prepare(x, weight, grad.shape[2:], options)
     rank, outputs = x.ndim - 2, layout.outputs(grad)
     # One write for each place in the kernel, since the windows of one write must not overlap.

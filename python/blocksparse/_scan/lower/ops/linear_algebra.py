@@ -148,7 +148,7 @@ def solve_triangular(
     if not left:
         return solve_triangular(
             context, a.transposed, b.transposed, not upper, True, unitriangular
-        ).transposed  # type: ignore[no-any-return]
+        ).transposed
     op = ("lower_solve", (("unit", unitriangular),))
     # Read backwards, an upper triangle is a lower one.
     return _solve(op, b.flip(-2), a.flip(-1).flip(-2)).flip(-2) if upper else _solve(op, b, a)

@@ -14,11 +14,17 @@ _GROUP = Group("Elementwise")
 
 
 def pointwise(
-    name: str, formula: Callable[..., Value], *, rounds_numbers: bool = False, **options: Any
+    name: str,
+    formula: Callable[..., Value],
+    *,
+    rounds_numbers: bool = False,
+    scales: bool = False,
+    **options: Any,
 ) -> None:
     """An entry whose tensors and numbers are all first brought to the dtype of its result.
 
-    In 16-bit floats torch keeps a Python number at full precision, unless the operator `rounds_numbers`.
+    In 16-bit floats torch keeps a Python number at full precision, unless the operator `rounds_numbers`. One that
+    `scales` does the same for a second operand of one element.
     """
 
     def lower(context: Context, *args: Any, **kwargs: Any) -> Value:
@@ -28,6 +34,7 @@ def pointwise(
             if isinstance(argument, (bool, str)) or argument is None:
                 return argument
             is_number = not isinstance(argument, Value) or argument.dtype is None
+            is_number |= scales and argument is args[1] and isinstance(argument, Value) and argument.size == 1
             if is_number and context.dtype.is_floating_point and not rounds_numbers:
                 return (
                     argument.to(kind)
@@ -206,11 +213,12 @@ def mish_backward(grad: Value, x: Value) -> Value:
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
-for (
-    _name
-) in "neg abs fmod sqrt copysign exp expm1 log log1p tanh sin cos atan erf erfc asin acos atan2".split():
-    pointwise(_name, _same(_name))
-for _name in "sinh cosh asinh acosh lgamma digamma".split():
+# The engine has these under the same names.
+_BUILT_IN = (
+    "neg abs fmod sqrt copysign exp expm1 log log1p tanh sin cos atan erf erfc asin acos atan2 sinh cosh asinh "
+    "acosh lgamma digamma"
+)
+for _name in _BUILT_IN.split():
     pointwise(_name, _same(_name))
 for _name in ("floor", "ceil", "trunc"):
     pointwise(_name, _unless_integer(_name))
@@ -218,8 +226,8 @@ for _name in ("floor", "ceil", "trunc"):
 pointwise("add", lambda a, b, alpha=1: a + b * alpha, rounds_numbers=True)
 pointwise("sub", lambda a, b, alpha=1: a - b * alpha, rounds_numbers=True)
 pointwise("rsub", lambda a, b, alpha=1: b - a * alpha, rounds_numbers=True)
-pointwise("mul", lambda a, b: a * b)
-pointwise("div", divide)
+pointwise("mul", lambda a, b: a * b, scales=True)
+pointwise("div", divide, scales=True)
 pointwise("floor_divide", floor_divide)
 pointwise("remainder", remainder, rounds_numbers=True)
 pointwise("pow", power, literal_floats=True)

@@ -52,14 +52,26 @@ def _scores(q: Value, k: Value, dropout: float, is_causal: bool, mask: Value | N
     if dropout:
         raise Declined("dropout draws random numbers")
     scores = q @ k.transposed * scale + (0 if mask is None else mask)
-    return where(triangle(q.constant(1, scores.shape[-2:]), 0, lower=True), scores, -math.inf) if is_causal else scores
+    return (
+        where(triangle(q.constant(1, scores.shape[-2:]), 0, lower=True), scores, -math.inf)
+        if is_causal
+        else scores
+    )
 
 
 @entry("_scaled_dot_product_flash_attention_for_cpu", literal_floats=True, is_deterministic=True)
 def attention(
-    context: Context, q: Value, k: Value, v: Value, dropout: float = 0, is_causal: bool = False, **options: Any
+    context: Context,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout: float = 0,
+    is_causal: bool = False,
+    **options: Any,
 ) -> list[Value]:
-    scores = _scores(q, k, dropout, is_causal, options.get("attn_mask"), options.get("scale", q.shape[-1] ** -0.5))
+    scores = _scores(
+        q, k, dropout, is_causal, options.get("attn_mask"), options.get("scale", q.shape[-1] ** -0.5)
+    )
     largest = scores.fold("max", [-1])
     is_empty = largest.eq(-math.inf)
     weights = exp(scores - where(is_empty, 0, largest))
@@ -68,10 +80,14 @@ def attention(
 
 
 @entry("_scaled_dot_product_flash_attention_for_cpu_backward", literal_floats=True, is_deterministic=True)
-def attention_backward(context: Context, grad: Value, q: Value, k: Value, v: Value, *saved: Any, **options: Any) -> list[Value]:
+def attention_backward(
+    context: Context, grad: Value, q: Value, k: Value, v: Value, *saved: Any, **options: Any
+) -> list[Value]:
     out, log_total, dropout, is_causal = saved
     scale = options.get("scale", q.shape[-1] ** -0.5)
-    weights = exp(_scores(q, k, dropout, is_causal, options.get("attn_mask"), scale) - log_total.unsqueeze(-1))
+    weights = exp(
+        _scores(q, k, dropout, is_causal, options.get("attn_mask"), scale) - log_total.unsqueeze(-1)
+    )
     grad_scores = weights * (grad @ v.transposed - dot(grad, out, [-1])) * scale
     return [grad_scores @ k, grad_scores.transposed @ q, weights.transposed @ grad]
 

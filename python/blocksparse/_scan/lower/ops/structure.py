@@ -1,5 +1,6 @@
 """Making, copying, joining and rearranging tensors. Views need no entries."""
 
+from functools import partial
 from typing import Any
 
 from ..assemble import concatenate, insert, put
@@ -87,7 +88,8 @@ def repeat(context: Context, x: Value, repeats: list[int]) -> Value:
 
 
 def _pads(pad: list[int]) -> list[tuple[int, int, int]]:
-    return [(-1 - index, *pad[2 * index : 2 * index + 2]) for index in range(len(pad) // 2)]  # type: ignore[misc]
+    """Each padded axis, counted from the end, with its two widths."""
+    return [(-1 - index, pad[2 * index], pad[2 * index + 1]) for index in range(len(pad) // 2)]
 
 
 def pad_with(x: Value, pad: list[int], fill: Value) -> Value:
@@ -161,7 +163,7 @@ def diag_embed(context: Context, x: Value, offset: int = 0, dim1: int = -2, dim2
 def diagonal_backward(
     context: Context, grad: Value, _: list[int], offset: int, dim1: int, dim2: int
 ) -> Value:
-    return diag_embed(context, grad, offset, dim1, dim2)  # type: ignore[no-any-return]
+    return diag_embed(context, grad, offset, dim1, dim2)
 
 
 @entry("diagonal_copy")
@@ -191,7 +193,7 @@ def slice_backward(
         grad
         if grad.shape == context.shape
         else slice_scatter(context, zeros(context), grad, dim, start, end, step)
-    )  # type: ignore[no-any-return]
+    )
 
 
 @entry("select_scatter")
@@ -204,7 +206,7 @@ def select_scatter(context: Context, x: Value, piece: Value, dim: int, index: Va
 
 @entry("select_backward")
 def select_backward(context: Context, grad: Value, _: list[int], dim: int, index: Value | int) -> Value:
-    return select_scatter(context, zeros(context), grad, dim, index)  # type: ignore[no-any-return]
+    return select_scatter(context, zeros(context), grad, dim, index)
 
 
 @entry("unfold_backward")
@@ -212,9 +214,8 @@ def unfold_backward(context: Context, grad: Value, _: list[int], dim: int, size:
     dim %= len(context.shape)
     total, windows = zeros(context), grad.shape[dim]
     for at in range(size):
-        total += insert(
-            zeros(context), lambda whole, at=at: whole.narrow(dim, at, windows, step), grad.select(-1, at)
-        )  # type: ignore[misc]
+        region = partial(Value.narrow, axis=dim, start=at, length=windows, step=step)
+        total += insert(zeros(context), region, grad.select(-1, at))
     return narrowed(total, context.dtype)
 
 

@@ -1,0 +1,47 @@
+# Each target first sets up what it needs in $(VENV). Only Python (3.11 or later) and Rust must be installed.
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(abspath $(VENV))/bin
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PATH := $(BIN):$(PATH)
+export PYO3_PYTHON := $(BIN)/python
+export PYO3_BUILD_EXTENSION_MODULE := 1
+
+BENCHES ?= scan_speed scan_costs attention layers patterns loop train_step
+
+.PHONY: demo test lint bench dist build
+
+demo: build
+	$(BIN)/blocksparse train
+
+test: lint
+	cargo test --workspace
+	$(BIN)/python -m pytest
+
+lint: build $(VENV)/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml blocksparse._native
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+
+bench: build $(VENV)/has-bench
+	set -e; for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py; done
+
+dist: $(VENV)/has-base
+	$(BIN)/maturin build --release --sdist --out dist
+
+build: $(VENV)/has-base
+	$(BIN)/maturin develop --release --quiet
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The package's own requirements, or those of one extra, as pyproject.toml lists them.
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); project = file['project']; \
+	print(*project['optional-dependencies'].get('$*', project['dependencies'] + file['build-system']['requires']), sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --requirement $@.txt
+	mv $@.txt $@

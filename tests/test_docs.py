@@ -1,0 +1,41 @@
+"""The examples in the README and in docs/ run, and the links between the pages lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from blocksparse._scan.lower.table import TABLE
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": "__main__"}
+    for example in EXAMPLE.finditer(text):
+        # The blank lines make a traceback point at the page's own line.
+        exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", EXAMPLE.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_list_of_operations_is_the_engines_table():
+    groups = {entry.group: [] for entry in TABLE.values()}
+    for name in sorted(TABLE):
+        groups[TABLE[name].group].append(f"`{name}`")
+    table = "\n".join(f"| {group} | {', '.join(names)} |" for group, names in sorted(groups.items()))
+    assert table in (ROOT / "docs/scan-operations.md").read_text(), f"the page's table should be:\n{table}"

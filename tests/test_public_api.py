@@ -1,0 +1,80 @@
+"""What has been released keeps its names and its arguments. Add a line to the saved list for each new name."""
+
+import inspect
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+import blocksparse
+
+MODULES = ["blocksparse", "blocksparse.deepspeed", "blocksparse.demo", "blocksparse.hf", "blocksparse.nn"]
+SAVED = Path(__file__).parent / "saved/signatures.txt"
+
+
+def signature(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return ""
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "cls")]
+    named = [
+        each.replace(default=each.default.__name__) if inspect.isroutine(each.default) else each
+        for each in bare
+    ]
+    return str(inspect.Signature(named))
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield name + (signature(thing) if callable(thing) else "")
+        return
+    yield name + signature(thing)
+    own = [base for base in thing.__mro__ if base.__module__.startswith("blocksparse")]
+    for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
+        found = getattr(thing, member)
+        yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+
+
+def public_api():
+    modules = {name: import_module(name) for name in MODULES}
+    members = [
+        (f"{name}.{each}", getattr(module, each))
+        for name, module in modules.items()
+        for each in module.__all__
+    ]
+    return [
+        line for name, thing in sorted(members, key=lambda pair: pair[0]) for line in describe(name, thing)
+    ]
+
+
+def test_the_public_api_is_the_saved_one():
+    assert public_api() == SAVED.read_text().splitlines()
+
+
+def test_every_public_module_is_listed():
+    found = {path.stem for path in Path(blocksparse.__file__).parent.iterdir() if path.suffix in ("", ".py")}
+    assert sorted(f"blocksparse.{name}" for name in found if not name.startswith("_")) == MODULES[1:]
+
+
+def test_importing_and_scanning_load_nothing_heavy():
+    heavy = ["torch._dynamo", "torch.nn.attention.flex_attention", "transformers", "matplotlib"]
+    code = (
+        "import sys, torch, blocksparse\n"
+        "x = torch.ones(20, requires_grad=True)\n"
+        "blocksparse.scan(lambda c, x: (c + x, c), x[0], x)[0].backward()\n"
+        f"print([name for name in {heavy} if name in sys.modules])"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )
+
+
+def test_errors_are_of_the_promised_kinds():
+    assert issubclass(blocksparse.ScanError, RuntimeError)
+    assert issubclass(blocksparse.UnsupportedError, RuntimeError)
+    assert issubclass(blocksparse.PatternError, ValueError)
+    assert issubclass(blocksparse.Loop, torch.nn.Module)
