@@ -78,7 +78,8 @@ def test_a_captured_graph_does_not_grow_with_the_length(capture):
     sizes = set()
     for length in (10, 30):
         graph, xs = capture(Model(), inputs(length).detach()), inputs(length).detach()
-        assert_same(graph(xs), Model(python_loop)(xs))
+        with torch.no_grad():
+            assert_same(graph(xs), Model(python_loop)(xs))
         sizes.add(len(graph.graph.nodes))
     assert len(sizes) == 1
 

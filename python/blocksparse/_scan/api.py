@@ -78,12 +78,12 @@ def _dispatch(
     check_backend(backend, _SCAN_BACKENDS)
     is_compiling = torch.compiler.is_dynamo_compiling()
     if backend == "auto" and (
-        torch.compiler.is_exporting() or (not is_compiling and private.is_building_graph())
+        private.is_exporting() or (not is_compiling and private.is_building_graph())
     ):
         backend = "traced"
     if (
         backend != "traced"
-        and not torch.compiler.is_exporting()
+        and not private.is_exporting()
         and (is_compiling or "torch._dynamo" in sys.modules)
     ):
         return _solve_outside_graph(combine_fn, init, xs, backend, options, done)  # type: ignore[no-any-return]

@@ -38,9 +38,14 @@ def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
+def is_exporting() -> bool:
+    # In torch 2.10, dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` as well.
+    return bool(torch.compiler._is_exporting_flag)
+
+
 def is_building_graph() -> bool:
     """Whether `make_fx` or `torch.export` is watching."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return True
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None

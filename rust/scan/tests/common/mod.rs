@@ -71,7 +71,7 @@ pub fn run(
     set.select();
     let plan = Plan::new(Program::from_json(&program.to_string())?)?;
     let nodes = program["nodes"].as_array().unwrap();
-    let too_large = |node: &Value| numbers(&node["shape"]).iter().product::<usize>() > 1 << 16;
+    let too_large = |node: &Value| numbers(&node["shape"]).iter().product::<usize>() > 1 << 17;
     let mut writes = nodes.iter().filter_map(|node| node["writes"].as_array()).flatten();
     if nodes.iter().any(too_large)
         || writes.any(|write| numbers(&write["domain"]).iter().product::<usize>() > 1 << 22)
