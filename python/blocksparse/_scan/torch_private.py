@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 without_torch_functions = torch._C.DisableTorchFunction
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -39,8 +40,8 @@ def dispatch_modes() -> list[Any]:
 
 
 def is_exporting() -> bool:
-    # In torch 2.10, dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` as well.
-    return bool(torch.compiler._is_exporting_flag)
+    # In torch 2.10, dynamo takes `is_exporting()` to be true under `torch.compile` as well, but reads the flag right.
+    return bool(torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting())  # type: ignore[attr-defined]
 
 
 def is_building_graph() -> bool:
