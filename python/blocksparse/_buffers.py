@@ -87,8 +87,8 @@ class BufferList(_BufferContainer):
     def __len__(self) -> int:
         return self._length
 
-    # It needs only `len` and indexing, and dynamo in torch 2.10 unpacks `*module` only with torch's own iterators.
-    __iter__: Callable[["BufferList"], Iterator[Tensor]] = nn.ParameterList.__iter__  # type: ignore[assignment]
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self[:])
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> Tensor: ...

@@ -193,18 +193,31 @@ def test_a_bad_entry_leaves_a_dict_unchanged(key, value, error):
 
 
 class Levels(nn.Module):
+    unpacks = True
+
     def __init__(self):
         super().__init__()
         self.listed = BufferList([torch.tensor(1.0), torch.tensor(2.0)])
         self.keyed = BufferDict({"a": torch.tensor(3.0), "b": torch.tensor(4.0)})
 
     def forward(self, x):
-        for tensor in (*self.listed, *self.listed[1:], *self.keyed.values()):
+        listed = [*self.listed] if self.unpacks else [each for each in self.listed]  # noqa: C416
+        for tensor in (*listed, *self.listed[1:], *self.keyed.values()):
             x = x * 2 + tensor
         return x + self.listed[-1] * self.keyed["a"] * len(self.listed) * ("b" in self.keyed)
 
 
-def test_both_compile_whole_and_export():
+def dynamo_unpacks_torchs_own_lists():
+    weights = torch.nn.ParameterList([torch.ones(1)])
+    try:
+        return bool(torch.compile(lambda: sum((*weights, 1)), fullgraph=True, backend="eager")())
+    except torch._dynamo.exc.TorchDynamoException:
+        return False
+
+
+def test_both_compile_whole_and_export(monkeypatch):
+    if not dynamo_unpacks_torchs_own_lists():
+        monkeypatch.setattr(Levels, "unpacks", False)
     model, x = Levels(), torch.ones(2)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert torch.equal(compiled(x), model(x))
