@@ -69,6 +69,10 @@ def assert_equals_loop(
     assert_same(
         gradients(actual, inputs, used, retain_graph=True), gradients(expected, inputs, used), tolerance
     )
+    # Without gradients, a second call finds its program by a shorter way.
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(scan(step, init, xs, backend=backend, **options), expected, tolerance)
     return actual
 
 

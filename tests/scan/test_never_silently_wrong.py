@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, UnsupportedError, explain, scan
-from blocksparse._scan.engine import native, programs
+from blocksparse._scan.engine import cache, native, programs
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -460,12 +460,12 @@ def test_new_lengths_lambdas_and_floats_share_a_plan_and_call_the_step_twice():
         weight = leaf(3)
         step = lambda h, x, rate=rate, weight=weight: (calls.append(1) or rate * h * weight + x,) * 2  # noqa: E731
         scan(step, leaf(3), leaf(length, 3))[1].sum().backward()
-        plans.append(next(reversed(programs._cache.values())))
+        plans.append(next(reversed(programs._cache.items.values())))
     assert plans[0] is plans[1] is plans[2]
     assert len(calls) == 6
 
 
 def test_the_plan_cache_is_bounded():
-    for size in range(1, programs.MOST_CACHED_STEPS + 10):
+    for size in range(1, cache.MOST_CACHED + 10):
         scan(lambda h, x: (h + x, None), torch.zeros(size), torch.ones(8), backend="native")
-    assert len(programs._cache) == programs.MOST_CACHED_STEPS
+    assert len(programs._cache.items) == cache.MOST_CACHED

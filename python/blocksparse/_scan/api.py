@@ -11,7 +11,7 @@ from .._backend import BACKENDS, check_backend, fall_back
 from . import torch_private as private
 from .checkpoint import finish_with_checkpoints
 from .engine.native import native_step
-from .errors import Declined
+from .errors import Declined, Finished
 from .explanation import Explanation, describe
 from .plain import PlainLoop, without_steps
 from .problem import Done, Problem
@@ -43,6 +43,8 @@ def _run_eagerly(problem: Problem, backend: str, done: Done | None) -> tuple[Lea
             return (
                 step.run(problem.init, problem.xs, problem.length) if done is None else step.run_until(done)
             )
+        except Finished:
+            return loop.finish()
         except Declined as refusal:
             cause = str(refusal)
         if has_run:
@@ -77,9 +79,7 @@ def _dispatch(
 ) -> tuple[Any, Any]:
     check_backend(backend, _SCAN_BACKENDS)
     is_compiling = torch.compiler.is_dynamo_compiling()
-    if backend == "auto" and (
-        private.is_exporting() or (not is_compiling and private.is_building_graph())
-    ):
+    if backend == "auto" and (private.is_exporting() or (not is_compiling and private.is_building_graph())):
         backend = "traced"
     if (
         backend != "traced"

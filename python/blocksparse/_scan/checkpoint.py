@@ -13,7 +13,7 @@ from torch import Tensor
 from . import torch_private as private
 from .plain import PlainLoop
 from .record.guards import FunctionGuard
-from .record.recorder import Recorder
+from .record.recorder import Recorder, being_watched
 from .record.replay import replay
 from .record.trace import Slot, as_results
 from .step import Leaves
@@ -99,7 +99,7 @@ def finish_with_checkpoints(loop: PlainLoop, every: int) -> tuple[Leaves, Leaves
         segment = _Segment()
         inputs = list(islice(slices, min(every, loop.problem.length)))
         hooks = torch.autograd.graph.saved_tensors_hooks(segment.pack, segment.unpack)
-        with hooks, segment.recording(), FunctionGuard(segment):
+        with hooks, being_watched(), segment, FunctionGuard(segment):
             for x in inputs:
                 loop.advance(x)
         segment.close()

@@ -7,5 +7,9 @@ class ScanError(RuntimeError):
     __module__ = "blocksparse"
 
 
+class Finished(Exception):
+    """The steps that were run to be recorded turned out to be the whole scan."""
+
+
 class Declined(Exception):
     """The native engine cannot run this step; the message says why. It never reaches the user."""

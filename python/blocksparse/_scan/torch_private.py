@@ -39,6 +39,10 @@ def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
+def has_function_modes() -> bool:
+    return bool(torch._C._len_torch_function_stack())
+
+
 def is_exporting() -> bool:
     # In torch 2.10, dynamo takes `is_exporting()` to be true under `torch.compile` as well, but reads the flag right.
     return bool(torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting())  # type: ignore[attr-defined]

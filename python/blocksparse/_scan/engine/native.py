@@ -10,10 +10,9 @@ from ..problem import Done, Problem
 from ..step import Leaves
 from .function import NativeScan, in_own_dtypes
 from .probe import Probe, check_setting
-from .programs import programs_for
 from .run import Run
 from .second_order import backward_in_torch
-from .verify import verify
+from .shortcut import find_programs
 
 # A scan that may stop early runs this many steps, and then each time as many as it has run so far.
 _FIRST_STRETCH = 16
@@ -25,10 +24,7 @@ class NativeStep:
     def __init__(self, loop: PlainLoop, *, can_fall_back: bool = False) -> None:
         self._problem = problem = loop.problem
         probe = Probe(loop, can_fall_back)
-        self.recording = probe.typical_step()
-        self.programs = programs_for(self.recording, problem.checkpoint)
-        if not self.programs.is_verified:
-            verify(self.recording, self.programs)
+        self.recording, self.programs = find_programs(probe, problem)
         self._in_torch = partial(backward_in_torch, problem.step, probe.record)
 
     def run(self, init: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:

@@ -9,7 +9,7 @@ from ..errors import Declined
 from ..lower.calls import rules_for
 from ..plain import PlainLoop
 from ..record.guards import has_global_module_hooks, random_state_reader
-from ..record.recording import Recording, check_tensor
+from ..record.recording import Recording, Watch, check_tensor
 from ..step import Leaves
 
 
@@ -45,9 +45,15 @@ class Probe:
             random_state=random_state_reader(problem.user_step.combine_fn),
         )
 
-    def _next_step(self) -> Recording:
+    @property
+    def is_finished(self) -> bool:
+        return self._loop.is_finished
+
+    def next_step(self, watch: Watch = Watch.OPERATORS) -> Recording:
         loop = self._loop
-        recording = self.record(loop.carry, loop.slice(len(loop.ys)), is_probing=not self._can_fall_back)
+        recording = self.record(
+            loop.carry, loop.slice(len(loop.ys)), is_probing=not self._can_fall_back, watch=watch
+        )
         loop.accept(recording.new_carry, recording.y)
         recording.check()
         return recording
@@ -65,7 +71,7 @@ class Probe:
         difference = first.difference(second)
         if difference is not None and first.carry_needs_grad() != second.carry_needs_grad():
             # `matmul` picks its operators by which operands need gradients. See whether that explains it all.
-            difference = None if self._loop.is_finished else second.difference(self._next_step())
+            difference = None if self._loop.is_finished else second.difference(self.next_step())
             difference = difference or first.difference(self._rehearse(first, first.carry_needs_grad()))
         if difference is None and torch.is_grad_enabled():
             ours, theirs = (
@@ -78,22 +84,23 @@ class Probe:
         if difference is not None:
             raise Declined(f"the first two steps {difference}")
 
-    def typical_step(self) -> Recording:
-        """A recording whose carry needs gradients wherever it does at any step."""
-        recording = first = self._next_step()
-        if not self._loop.is_finished:
-            recording = self._next_step()
+    def typical_step(self, watch: Watch) -> tuple[Recording, Recording]:
+        """The first recording, and one whose carry needs gradients wherever it does at any step."""
+        recording = first = self.next_step(watch)
+        if not self.is_finished:
+            recording = self.next_step(watch)
             self._compare(first, recording)
-        needs_grad = first.carry_needs_grad()
+        starts = zip(self._loop.problem.init, first.carry, strict=True)
+        needs_grad = [given.requires_grad or recorded.requires_grad for given, recorded in starts]
         while torch.is_grad_enabled():
-            leaves = zip(needs_grad, recording.carry, recording.new_carry, strict=True)
-            needs_grad = [needed or old.requires_grad or new.requires_grad for needed, old, new in leaves]
+            ends = zip(needs_grad, recording.carry, recording.new_carry, strict=True)
+            needs_grad = [needed or old.requires_grad or new.requires_grad for needed, old, new in ends]
             if needs_grad == recording.carry_needs_grad():
                 if any(leaf.requires_grad for leaf in recording.new_carry + recording.y):
                     recording.record_backward()
                 break
             recording = self._rehearse(recording, needs_grad)
-        return recording
+        return first, recording
 
 
 def _backward_code(function: type) -> object:

@@ -1,8 +1,6 @@
 """The programs of a recorded step, made on first use and cached by what was recorded."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,9 +17,9 @@ from ..lower.step import Backward, LoweredStep
 from ..lower.value import Value
 from ..record.recorder import describe_line
 from ..record.recording import Recording
+from .cache import Cache
 from .memory_plan import MemoryPlan, plan_memory
 
-MOST_CACHED_STEPS = 128
 _MOST_CACHED_BACKWARDS = 16
 # Each last step that has cotangents of its own costs a program. Past these, missing ones are taken as zeros.
 _MOST_PEELED_STEPS = 8
@@ -196,26 +194,19 @@ class Programs:
         ]
 
 
-_cache: OrderedDict[Hashable, Programs | tuple[str, int | None]] = OrderedDict()
-_lock = threading.Lock()
+_cache: Cache[Programs | tuple[str, int | None]] = Cache()
 
 
 def programs_for(recording: Recording, checkpoint: int | None) -> Programs:
-    """The least recently used are dropped. That a step cannot be lowered is cached too."""
+    """That a step cannot be lowered is cached too."""
     key = (recording.key(), checkpoint if recording.seeds else None)
-    with _lock:
-        found = _cache.pop(key, None)
-        if found is not None:
-            _cache[key] = found
+    found = _cache.get(key)
     if found is None:
         try:
             found = Programs(recording, checkpoint)
         except Declined as refusal:
             found = str(refusal), refusal.position if isinstance(refusal, CallDeclined) else None
-        with _lock:
-            _cache[key] = found
-            while len(_cache) > MOST_CACHED_STEPS:
-                _cache.popitem(last=False)
+        _cache.put(key, found)
     if isinstance(found, Programs):
         return found
     cause, position = found

@@ -168,7 +168,7 @@ class Lowering:
         args, kwargs = self.trace.arguments(call, example)
         recorder = Recorder([], lambda inner: rules_for(inner)._replace(takes_numbers=False))
         recorder.is_probing = True
-        with torch.no_grad(), recorder.recording():
+        with torch.no_grad(), recorder:
             returned = as_results(definition(*args, **kwargs))
         slots = [None if tensor is None else recorder.slot(tensor) for tensor in returned]
         inner = Lowering(recorder.trace, self.graph, depth=self._depth + 1)

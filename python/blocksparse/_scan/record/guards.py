@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
-from .recorder import Recorder
+from .recorder import Recorder, being_watched
 from .trace import Slot
 
 _READS = (
@@ -201,8 +201,10 @@ def has_global_module_hooks() -> bool:
 
 
 @contextmanager
-def guarded(recorder: Recorder, random_state: Callable[[], list[Any]]) -> Iterator[None]:
-    """Record what runs inside, with every guard up."""
+def guarded(
+    recorder: Recorder, random_state: Callable[[], list[Any]], operators: bool = True
+) -> Iterator[None]:
+    """Record what runs inside, with every guard up. Without `operators`, only hooks and generators are watched."""
     before = random_state()
     with ExitStack() as stack:
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(_notice_hooks))
@@ -213,8 +215,10 @@ def guarded(recorder: Recorder, random_state: Callable[[], list[Any]]) -> Iterat
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: private.unchanged(*packed))
             )
-        stack.enter_context(recorder.recording())
-        stack.enter_context(FunctionGuard(recorder))
+        stack.enter_context(being_watched())
+        if operators:
+            stack.enter_context(recorder)
+            stack.enter_context(FunctionGuard(recorder))
         yield
     if random_state() != before:
         recorder.object_to("the step draws random numbers from Python or NumPy")

@@ -73,6 +73,15 @@ def _find_facts(operator: Operator) -> Facts:
     )
 
 
+@contextmanager
+def being_watched() -> Iterator[None]:
+    _active.depth = getattr(_active, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _active.depth -= 1
+
+
 def is_recording() -> bool:
     return bool(getattr(_active, "depth", 0))
 
@@ -111,15 +120,6 @@ class Recorder(DispatchMode):
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         for tensor in inputs:
             self.add(tensor)
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        _active.depth = getattr(_active, "depth", 0) + 1
-        try:
-            with self:
-                yield
-        finally:
-            _active.depth -= 1
 
     def object_to(self, cause: str) -> None:
         if self.obstacle is None:

@@ -1,6 +1,8 @@
 """One step, recorded forward and, for training, backward."""
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +14,16 @@ from ..plain import private_copies
 from ..step import FlatStep, Leaves
 from ..torch_private import Operator
 from .autograd_graph import call_node, edge_of, edges_from, nodes_between, outside_backward, zero_gradient
+from .call_log import CallLog
 from .guards import guarded
 from .recorder import Recorder, Rules
 from .trace import Slot
+
+
+class Watch(Flag):
+    OPERATORS = auto()
+    FUNCTIONS = auto()
+    BOTH = OPERATORS | FUNCTIONS
 
 
 class NodeCall(NamedTuple):
@@ -43,21 +52,33 @@ class Recording:
         rules: Callable[[Operator], Rules],
         random_state: Callable[[], list[Any]],
         is_probing: bool = True,
+        watch: Watch = Watch.OPERATORS,
     ) -> None:
         self.carry, self.x = private_copies(carry), private_copies(x)
         self._recorder = recorder = Recorder(self.carry + self.x, rules)
         recorder.is_probing, self._random_state = is_probing, random_state
         self.trace = recorder.trace
         self._first_node = private.next_node_number()
-        with guarded(recorder, random_state):
+        self.log = CallLog(self.carry + self.x, self.trace) if Watch.FUNCTIONS in watch else None
+        with guarded(recorder, random_state, Watch.OPERATORS in watch), self.log or nullcontext():
             self.new_carry, self.y = step(self.carry, self.x)
-        self.outputs = tuple(map(recorder.slot, self.new_carry + self.y))
+        if self.log is not None:
+            self.log.close(self.new_carry + self.y)
+        self.outputs = tuple(map(recorder.slot, self.new_carry + self.y)) if Watch.OPERATORS in watch else ()
         self.forward_calls = len(self.trace.calls)
         self.forward_captures = len(self.trace.captured)
         # For each output, where its gradient goes.
         self.seeds: tuple[Slot | None, ...] = ()
         self.node_calls: tuple[NodeCall, ...] = ()
         self._nodes: list[Any] | None = None
+
+    def adopt(self, captured: Leaves, numbers: list[float], fresh: list[tuple[Slot, Tensor]]) -> None:
+        """For a step whose operators were not watched: take the constants that its programs need."""
+        self.trace.captured, self.trace.numbers, self.trace.fresh = (
+            list(map(self._recorder.add, captured)),
+            numbers,
+            fresh,
+        )
 
     def check(self) -> None:
         if self._recorder.obstacle is not None:

@@ -1,0 +1,95 @@
+"""A step without gradients that has been seen before is known by its call log. It must still see every change."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from blocksparse import FallbackWarning, scan
+from blocksparse._scan.record.recorder import Recorder
+
+from .compare import assert_same, gradients, python_loop
+
+INIT, XS = torch.ones(3), torch.linspace(-1, 1, 60).reshape(20, 3)
+
+
+def step_through(function):
+    return lambda h, x: (0.5 * h + function(x),) * 2
+
+
+def warm_up():
+    for _ in range(2):
+        scan(step_through(torch.sin), INIT, XS, backend="native")
+
+
+def test_a_known_step_is_not_recorded_again(monkeypatch):
+    warm_up()
+    monkeypatch.setattr(Recorder, "_record", None)
+    step = step_through(torch.sin)
+    assert_same(scan(step, INIT, XS * 2, backend="native"), python_loop(step, INIT, XS * 2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: lambda x: x * value,
+        lambda value: lambda x: x * int(10 * value),
+        lambda value: lambda x: F.leaky_relu(x, negative_slope=value),
+        lambda value: lambda x: x + torch.tensor([value, 0, 1]),
+        lambda value: lambda x: x + torch.Tensor([value]),
+        lambda value: lambda x: x * np.float64(value),
+        lambda value: lambda x, array=np.full(3, value, np.float32): x + torch.as_tensor(array),  # noqa: B008
+        lambda value: lambda x, weight=torch.full((3,), value): x * weight,  # noqa: B008
+        lambda value: lambda x, weight=torch.rand(9)[:: int(4 * value)][:3]: x * weight,  # noqa: B008
+        lambda value: lambda x: x[int(value > 0.4) :].sum(),
+        lambda value: torch.sin if value > 0.4 else torch.cos,
+    ],
+)
+def test_a_change_between_calls_is_seen(make):
+    warm_up()
+    for value in (0.5, 0.5, 0.5, 0.25, 0.25, 0.5):
+        step = step_through(make(value))
+        assert_same(scan(step, INIT, XS, backend="native"), python_loop(step, INIT, XS))
+
+
+def test_a_weight_that_is_unfrozen_gets_its_gradient():
+    weight = torch.ones(3)
+    step = step_through(lambda x: x * weight)
+    for _ in range(3):
+        scan(step, INIT, XS, backend="native")
+    weight.requires_grad_()
+    assert_same(*(gradients(run(step, INIT, XS), [weight]) for run in (scan, python_loop)))
+
+
+def in_turn(*functions):
+    return lambda: lambda x, turns=iter(functions * 20): next(turns)(x)  # noqa: B008
+
+
+def hooked():
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(lambda *_: None)
+    return lambda x: torch.sin(layer(x))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        in_turn(torch.sin, torch.cos),
+        in_turn(torch.cos, *[torch.sin] * 19),
+        lambda: lambda x: torch.sin(x) if random.random() < 0.9 else x,
+        lambda: lambda x: F.dropout(x, 0.5),
+        lambda: lambda x: torch.sin(x) if x[0] < 0 else x,
+        hooked,
+    ],
+)
+def test_a_step_that_turns_impure_falls_back(make):
+    warm_up()
+    results = []
+    with pytest.warns(FallbackWarning):
+        for run in (python_loop, scan):
+            torch.manual_seed(0)
+            random.seed(1)
+            results.append(run(step_through(make()), INIT, XS))
+    assert_same(*results)
