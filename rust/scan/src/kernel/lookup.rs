@@ -12,6 +12,7 @@ pub struct Lookup {
     kinds: [Kind; 2],
     spans: Vec<Span>,
     outer: Vec<Axis>,
+    middle: Axis,
     inner: Axis,
     /// The axis that an index selects along.
     core: Axis,
@@ -39,17 +40,27 @@ fn truncate(value: impl Into<f64>) -> i64 {
     if value.abs() < -(i64::MIN as f64) || !cfg!(target_arch = "x86_64") { value as i64 } else { i64::MIN }
 }
 
+/// The loops in their fastest order: innermost, a dense run that one index serves whole, if there is one.
+fn coalesce_for(op: Op, axes: Vec<Axis>) -> Vec<Axis> {
+    // Of two writes to one element torch keeps the later, so the loops that move the index stay in their order.
+    let mut axes = if op == (Op::Scatter { onto: false }) { axes } else { coalesce(axes) };
+    axes.sort_by_key(|axis| axis.extent >= 4 && matches!(axis.strides[..], [1, 1] | [1, 1, 0]));
+    axes
+}
+
 impl Lookup {
     pub fn new(op: Op, instruction: &Instruction) -> Self {
         let mut axes = instruction.axes();
         let point = Axis { extent: 1, strides: vec![0; instruction.operands.len()] };
         let core = if op.core_axes() == 1 { axes.pop() } else { None }.unwrap_or(point.clone());
-        // A scatter keeps its order: of two writes to one element, torch keeps the later.
-        let mut outer = if op == (Op::Scatter { onto: false }) { axes } else { coalesce(axes) };
-        let inner =
-            if matches!(op, Op::Running(_)) { Some(core.clone()) } else { outer.pop() }.unwrap_or(point);
+        let mut outer = coalesce_for(op, axes);
+        let inner = match op {
+            Op::Running(_) => core.clone(),
+            _ => outer.pop().unwrap_or(point.clone()),
+        };
+        let middle = outer.pop().unwrap_or(point);
         let kinds = [0, 1].map(|operand| instruction.operands[operand].kind);
-        Self { op, kinds, spans: Span::of_operands(instruction), outer, inner, core }
+        Self { op, kinds, spans: Span::of_operands(instruction), outer, middle, inner, core }
     }
 
     pub fn run(&self, memory: &mut Memory, slot: usize) -> Result<()> {
@@ -65,7 +76,13 @@ impl Lookup {
     /// Calls `visit` with the offsets of the first `N` operands at the start of each inner loop.
     fn each_run<const N: usize>(&self, mut visit: impl FnMut([isize; N]) -> Result<()>) -> Result<()> {
         let mut offsets: [isize; N] = std::array::from_fn(|operand| self.spans[operand].origin);
-        walk(&self.outer, &mut offsets, &mut |offsets| visit(std::array::from_fn(|operand| offsets[operand])))
+        let strides: [isize; N] = std::array::from_fn(|operand| self.middle.strides[operand]);
+        walk(&self.outer, &mut offsets, &mut |offsets| {
+            let starts: [isize; N] = std::array::from_fn(|operand| offsets[operand]);
+            (0..self.middle.extent as isize).try_for_each(|at| {
+                visit(std::array::from_fn(|operand| starts[operand] + at * strides[operand]))
+            })
+        })
     }
 
     /// `target = combine(source, target)` along the inner loop.
@@ -79,8 +96,13 @@ impl Lookup {
     ) {
         let (len, strides) = (self.inner.extent, &self.inner.strides);
         if strides[..2] == [1, 1] {
-            let pairs = target[to as usize..][..len].iter_mut().zip(&source[from as usize..]);
-            return pairs.for_each(|(old, &new)| *old = combine(new, *old));
+            // Groups of a known size become vectors without the checks of a general loop, which would outlast a short run.
+            let (target, target_rest) = target[to as usize..][..len].as_chunks_mut::<8>();
+            let (source, source_rest) = source[from as usize..][..len].as_chunks::<8>();
+            for (old, new) in target.iter_mut().zip(source) {
+                *old = std::array::from_fn(|at| combine(new[at], old[at]));
+            }
+            return target_rest.iter_mut().zip(source_rest).for_each(|(old, &new)| *old = combine(new, *old));
         }
         for at in 0..len as isize {
             let old = &mut target[(to + at * strides[0]) as usize];

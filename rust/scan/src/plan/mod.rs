@@ -32,6 +32,7 @@ const LARGE_ROW_BYTES: usize = 64 << 10;
 const PRODUCT_ROWS: usize = 48;
 /// Tiles that share a cache line of an output would fight over it.
 const LEAST_TILE_BYTES: usize = 64;
+const VECTOR_BYTES: usize = 32;
 const MOST_CACHED_TILES: usize = 8;
 
 /// The split, the rows in a tile, the length of a replay, and whether nests are compiled.
@@ -102,6 +103,9 @@ impl Plan {
         let tiles = split.count.div_ceil(rows).min(shared / (8 * repeated).max(1)).max(1);
         let rows = split.count.div_ceil(tiles.next_multiple_of(threads));
         let rows = rows.max(LEAST_TILE_BYTES.div_ceil(widest.max(1)));
+        // Rows along an inner axis are interleaved, and a tile should take a whole vector of each stretch.
+        let stretch = |id: usize| Some(split.strides[id]? * self.body.nodes[id].kind.bytes());
+        let rows = rows.max(VECTOR_BYTES.div_ceil(self.body.ports().filter_map(stretch).max().unwrap_or(1)));
         // Narrow rows will lie across the vector lanes.
         let rows = if widest < LEAST_TILE_BYTES && rows > 4 { rows.next_multiple_of(8) } else { rows };
         rows.min(split.count)
