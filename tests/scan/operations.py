@@ -138,6 +138,11 @@ LAYERS = {
         lambda: torch.nn.Linear(55, 70),
         lambda linear, a, b: (linear(a.flatten()), linear(a.repeat(1, 5))),
     ),
+    "weight_norm": (
+        lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(11, 4)),
+        lambda linear, a, b: linear(a),
+    ),
+    "BatchNorm1d": (lambda: torch.nn.BatchNorm1d(11).eval(), lambda norm, a, b: norm(a)),
     "LayerNorm": (lambda: torch.nn.LayerNorm(11), lambda norm, a, b: norm(a)),
     "RMSNorm": (lambda: torch.nn.RMSNorm(11), lambda norm, a, b: norm(a)),
     "Embedding": (lambda: torch.nn.Embedding(11, 3, padding_idx=2), lambda table, a, b: table(rows(b))),
@@ -167,6 +172,7 @@ OTHERS = {
     "through decompositions": lambda a, b: (
         F.glu(a[:, :10]),
         F.softshrink(a),
+        F.hardshrink(a),
         F.huber_loss(a, b),
         F.mse_loss(a, b),
     ),
@@ -256,6 +262,19 @@ OTHERS = {
     "attention": lambda a, b: F.scaled_dot_product_attention(
         a[None, None], b[None, None], b[None, None], is_causal=True
     ),
+    "grouped attention": lambda a, b: F.scaled_dot_product_attention(
+        a[None, :4, :10].reshape(1, 4, 2, 5), *b[:4, :10].reshape(2, 1, 2, 2, 5), enable_gqa=True, scale=0.3
+    ),
+    "solve from the right": lambda a, b: (
+        linalg.solve(square(a), b[:, :4], left=False),
+        linalg.solve(square(a).T, b[:2, :4], left=False),
+    ),
+    "take": lambda a, b: (
+        a.take(rows(b, 55) - 3),
+        a.scatter_reduce(1, rows(b), b, "sum"),
+        a.scatter_reduce(1, rows(b), b, "sum", include_self=False),
+    ),
+    "negative zero": lambda a, b: 1 / (-0.0 * a.detach().abs() + 0),
     "cross": lambda a, b: linalg.cross(a[:, :3], b[:, :3]),
     "solve": lambda a, b: (
         linalg.solve(square(a), b[:4]),

@@ -330,3 +330,36 @@ def test_explain_names_the_operation_and_its_line():
     plan = explain(lambda h, x: (h + torch.fft.rfft(x).real[0], h), ZEROS, ONES)
     assert not plan.native
     assert all(part in plan.reason for part in ("_fft_r2c", "test_contract.py", "torch.fft.rfft(x)"))
+
+
+def with_running_statistics():
+    mean, variance = torch.zeros(3), torch.ones(3)
+    return lambda h: torch.nn.functional.batch_norm(h, mean, variance, training=True), mean
+
+
+def with_fused_lstm():
+    lstm = torch.nn.LSTM(3, 3)
+    return lambda h: lstm(h[None])[0][0], ZEROS
+
+
+@pytest.mark.parametrize(
+    "make",
+    [with_running_statistics, with_fused_lstm, lambda: (lambda h: torch.rrelu(h, training=True), ZEROS)],
+)
+def test_checkpoint_in_torch_with_operators_that_keep_hidden_state(make):
+    xs, found = torch.randn(12, 4, 3, requires_grad=True), []
+    for every in (None, 4):
+        torch.manual_seed(1)
+        function, state = make()
+        result = scan(
+            lambda h, x, f=function: (f(h + x).tanh(), h), xs[0], xs, checkpoint=every, backend="torch"
+        )
+        found.append([gradients(result, [xs]), state])
+    assert_same(*found)
+
+
+def test_inputs_made_under_inference_mode(backend):
+    with torch.inference_mode():
+        xs = torch.randn(20, 3, dtype=torch.float64)
+    weight = leaf(3)
+    assert_equals_loop(lambda h, x: ((h * weight + x).tanh(), h), leaf(3), xs, [weight], backend=backend)

@@ -96,6 +96,28 @@ def test_a_backward_that_looks_at_values():
     assert_falls_back(through(ReadsInBackward.apply), "tolist")
 
 
+class WantsNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2 if second is None else second / 0
+
+
+def test_a_function_that_wants_none_for_a_missing_gradient():
+    assert_falls_back(through(lambda x: WantsNone.apply(x)[0]), "set_materialize_grads")
+
+
+def test_a_step_that_turns_gradients_back_on():
+    weight = leaf(3)
+    with torch.no_grad(), pytest.warns(FallbackWarning, match="turns gradients on"):
+        carry, _ = scan(torch.enable_grad()(lambda h, x: (h + x * weight, None)), leaf(3), leaf(20, 3))
+    assert carry.requires_grad
+
+
 def with_own_generator(make, draw):
     def make_step():
         generator = make(1)

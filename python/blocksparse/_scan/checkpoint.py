@@ -48,6 +48,8 @@ class _Segment(Recorder):
     def _record(self, operator: Operator, facts: Any, args: Any, kwargs: Any) -> Any:
         returned = super()._record(operator, facts, args, kwargs)
         if facts.is_random:
+            if any(position != 0 for position, _ in facts.written):
+                self.object_to(f"{operator} writes random numbers to an argument")
             results = [result.clone() for result in as_results(returned) if isinstance(result, Tensor)]
             self._outcomes[len(self.trace.calls) - 1] = results
         return returned
@@ -82,9 +84,7 @@ class _Segment(Recorder):
         if not self._unpacks_left:
             inputs = {slot: self.unpack(kept) for slot, kept in self._inputs.items()}
             with torch.autocast(next(iter(inputs.values()), torch.empty(0)).device.type, enabled=False):
-                tensors = replay(
-                    self.trace, len(self.trace.calls), inputs, differentiable=False, outcomes=self._outcomes
-                )
+                tensors = replay(self.trace, len(self.trace.calls), inputs, outcomes=self._outcomes)
             self._remade, self._unpacks_left = {slot: tensors[slot] for slot in self._wanted}, self._dropped
         tensor = self._remade[saved.slot]
         self._unpacks_left -= 1

@@ -33,7 +33,8 @@ class NativeStep:
         run = Run(recording, self.programs, length, problem.reverse, axes)
         if recording.seeds:
             # A copy of `init`, so that the caller may overwrite it with the final carry before the backward.
-            inputs = [*(leaf.clone() for leaf in init), *xs, *recording.captured()]
+            inputs = [leaf.clone() for leaf in init]
+            inputs += [leaf.clone() if leaf.is_inference() else leaf for leaf in xs + recording.captured()]
             outputs = list(NativeScan.apply(run, self._in_torch, *inputs))
         else:
             outputs = in_own_dtypes(run, *run.forward(run.split(init + xs + recording.captured())))

@@ -90,6 +90,11 @@ class Probe:
         if not self.is_finished:
             recording = self.next_step(watch)
             self._compare(first, recording)
+        turns_gradients_on = not torch.is_grad_enabled() and any(
+            call.grad_enabled for call in recording.trace.calls
+        )
+        if turns_gradients_on and any(leaf.requires_grad for leaf in recording.new_carry):
+            raise Declined("the step turns gradients on inside no_grad")
         starts = zip(self._loop.problem.init, first.carry, strict=True)
         needs_grad = [given.requires_grad or recorded.requires_grad for given, recorded in starts]
         while torch.is_grad_enabled():

@@ -18,7 +18,7 @@ def _replayed_step(recording: Recording, captured: Leaves) -> FlatStep:
     def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         inputs = {slot_at(index): leaf.contiguous() for index, leaf in enumerate(carry + x)}
         inputs |= dict(zip(recording.trace.captured, captured, strict=True))
-        tensors = replay(recording.trace, recording.forward_calls, inputs, differentiable=True)
+        tensors = replay(recording.trace, recording.forward_calls, inputs)
         outputs = [tensors[slot] for slot in recording.outputs]
         return outputs[: len(carry)], outputs[len(carry) :]
 

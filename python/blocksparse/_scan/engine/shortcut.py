@@ -5,7 +5,7 @@ most of the fixed cost of a call. A backward pass has no such shortcut, since it
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ _known: Cache[_Known] = Cache()
 _is_worth_trying: Cache[bool] = Cache()
 
 
-def _setting(problem: Problem) -> Hashable:
+def _setting(problem: Problem) -> tuple[Any, ...]:
     """All but the log that decides which operators run, and a hint at which step this is."""
     step = problem.user_step.combine_fn
     return (

@@ -196,7 +196,8 @@ class Value:
 
     def map(self, name: str, *others: Value | float) -> Value:
         operands = [self, *map(self._operand, others)]
-        neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(name)
+        # Adding 0 to a float is not nothing: it turns -0 into 0.
+        neutral = {"add": 0 if self.kind == "i64" else None, "sub": 0, "mul": 1, "div": 1}.get(name)
         if neutral is not None:
             shape = broadcast_shape(self.shape, operands[1].shape)
             if operands[1].number == neutral:

@@ -4,6 +4,7 @@
 depends on another is counted twice, and it fires the user's hooks.
 """
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -74,6 +75,18 @@ def zero_gradient(metadata: Any) -> Tensor | None:
         return torch.zeros(metadata.shape, dtype=metadata.dtype, device="cpu")
     except RuntimeError:
         return None
+
+
+def may_take_none(node: Any) -> bool:
+    """Whether a Function may want `None` for a missing gradient. Its context does not tell, so its code must."""
+    function = private.custom_function(node)
+    if function is None or len(private.node_inputs(node)) < 2:
+        return False
+    codes = [
+        getattr(inspect.unwrap(getattr(function, name)), "__code__", None)
+        for name in ("forward", "setup_context")
+    ]
+    return any(code is not None and "set_materialize_grads" in code.co_names for code in codes)
 
 
 def call_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:

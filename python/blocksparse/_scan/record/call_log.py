@@ -34,10 +34,10 @@ class CallLog(TorchFunctionMode):
         self._trace = trace
         self._known = {id(tensor): (position, tensor) for position, tensor in enumerate(inputs)}
 
-    def _encode(self, argument: Any, is_result: bool = False) -> Hashable:
+    def _encode(self, argument: Any, is_result: bool = False) -> Any:
         kind = type(argument)
         if kind in _PLAIN:
-            return argument  # type: ignore[no-any-return]
+            return argument
         if isinstance(argument, Tensor):
             if id(argument) not in self._known:
                 self._known[id(argument)] = len(self._known), argument

@@ -18,6 +18,7 @@ from .trace import Call, Literal, Slot, Trace, as_results, number_at, slot_at
 aten = torch.ops.aten
 
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index"}
 _active = threading.local()
 
 
@@ -40,6 +41,8 @@ class Facts(NamedTuple):
     # The position and name of each argument that it writes to.
     written: tuple[tuple[int, str], ...]
     reshapes_in_place: bool
+    # Batch norm does so in training, though its schema does not say it.
+    updates_statistics: bool
     is_random: bool
     is_composite: bool
     handler: str
@@ -67,6 +70,7 @@ def _find_facts(operator: Operator) -> Facts:
         call=private.direct_call(operator),
         written=() if reshapes else written,
         reshapes_in_place=reshapes,
+        updates_statistics=private.operator_name(operator) in _BATCH_NORMS,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_composite=not reshapes and private.is_only_composite(operator),
         handler=handlers.get(operator, "_record"),
@@ -255,6 +259,10 @@ class Recorder(DispatchMode):
             encoded = self._with_tensor_index(operator, encoded)
         if facts.is_random and not rules.is_deterministic:
             self.object_to_randomness(operator)
+        if facts.updates_statistics and args[5]:
+            self._check_writes(
+                operator, facts._replace(written=((3, "running_mean"), (4, "running_var"))), args, kwargs
+            )
         if facts.written or (facts.reshapes_in_place and encoded[0] in trace.captured):
             self._check_writes(operator, facts, args, kwargs)
         if facts.reshapes_in_place:

@@ -13,7 +13,15 @@ from ..errors import Declined
 from ..plain import private_copies
 from ..step import FlatStep, Leaves
 from ..torch_private import Operator
-from .autograd_graph import call_node, edge_of, edges_from, nodes_between, outside_backward, zero_gradient
+from .autograd_graph import (
+    call_node,
+    edge_of,
+    edges_from,
+    may_take_none,
+    nodes_between,
+    outside_backward,
+    zero_gradient,
+)
 from .call_log import CallLog
 from .guards import guarded
 from .recorder import Recorder, Rules
@@ -130,6 +138,8 @@ class Recording:
         recorder, trace = self._recorder, self.trace
         recorder.is_probing = True
         recorder.protect_all()
+        if any(map(may_take_none, self.nodes())):
+            raise Declined("an autograd Function with several outputs uses set_materialize_grads")
         inputs = self._input_edges()
         destinations = dict(inputs)
         outputs = [edge_of(leaf) if leaf.requires_grad else None for leaf in self.new_carry + self.y]

@@ -12,8 +12,6 @@ def replay(
     trace: Trace,
     calls: int,
     inputs: dict[Slot, Tensor],
-    *,
-    differentiable: bool,
     outcomes: Mapping[int, list[Tensor]] | None = None,
 ) -> dict[Slot, Tensor]:
     """Every tensor of the first `calls` calls. `outcomes` has the results of those that cannot be repeated."""
@@ -26,7 +24,7 @@ def replay(
         args, kwargs = trace.arguments(call, tensors.__getitem__)
         if call.operator is torch.ops.aten.select.int:
             args[2] = int(args[2])
-        with torch.set_grad_enabled(differentiable and call.grad_enabled):
+        with torch.set_grad_enabled(call.grad_enabled):
             results = as_results(call.operator(*args, **kwargs))
         tensors.update((slot, result) for slot, result in zip(call.results, results, strict=True) if slot)
     return tensors

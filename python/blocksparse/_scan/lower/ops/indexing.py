@@ -82,6 +82,22 @@ def scatter_add(context: Context, x: Value, dim: int, index: Value, source: Valu
     return _scatter(context, x, dim, index, source, add=True)
 
 
+@entry("scatter_reduce")
+def scatter_reduce(
+    context: Context, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    if reduce != "sum":
+        raise Declined(f"reduce={reduce!r} is not supported")
+    start = x if include_self else _scatter(context, x, dim, index, 0, add=False)
+    return _scatter(context, start, dim, index, source, add=True)
+
+
+@entry("put")
+def put_flat(context: Context, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    flat, places = x.reshape([x.size]), wrapped_index(index, x.size).reshape([index.size])
+    return put(flat, 0, places, source.reshape([index.size]), add=accumulate).reshape(x.shape)
+
+
 @entry("index_add")
 def index_add(
     context: Context, x: Value, dim: int, index: Value, source: Value, alpha: Value | float = 1

@@ -31,7 +31,7 @@ def _lu(a: Value) -> tuple[Value, Value]:
     return packed.select(-3, 0), packed.select(-3, 1).select(-2, 0)
 
 
-def _lu_as_torch(context: Context, a: Value, position: int) -> tuple[Value, Value, bool]:
+def _lu_as_torch(context: Context, a: Value, position: int, **options: Any) -> tuple[Value, Value, bool]:
     """torch factorises the transpose where that saves it a copy, and its backward counts on that. Ask it which."""
     example = context.examples[0]
     if a.shape[-1] == 1:
@@ -39,7 +39,7 @@ def _lu_as_torch(context: Context, a: Value, position: int) -> tuple[Value, Valu
     probe = torch.empty(example.shape, dtype=example.dtype)
     probe = probe if example.is_contiguous() else probe.mT
     probe.copy_(torch.eye(a.shape[-1]))[..., 0, 1] = 0.5
-    factors = context.operator(probe, *context.examples[1:])[position]
+    factors = context.operator(probe, *context.examples[1:], **options)[position]
     is_transposed = bool(factors[..., 1, 0].any())
     return (*_lu(a.transposed if is_transposed else a), is_transposed)
 
@@ -86,11 +86,9 @@ def check(context: Context, info: Value, *_: Any, **options: Any) -> None:
 
 @entry("_linalg_solve_ex")
 def solve(context: Context, a: Value, b: Value, left: bool = True, check_errors: bool = False) -> list[Value]:
-    if not left:
-        raise Declined("solve with left=False is not supported; transpose both sides")
-    factors, pivots, is_transposed = _lu_as_torch(context, a, 1)
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    x = lu_solve(context, factors, pivots, b.unsqueeze(-1) if is_vector else b, adjoint=is_transposed)
+    factors, pivots, is_transposed = _lu_as_torch(context, a, 1, left=left)
+    is_vector = left and (b.ndim == 1 or b.shape == a.shape[:-1])
+    x = lu_solve(context, factors, pivots, b.unsqueeze(-1) if is_vector else b, left, is_transposed)
     return [
         x.reshape(context.shape),
         factors,

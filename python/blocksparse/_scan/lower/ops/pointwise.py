@@ -272,7 +272,8 @@ pointwise("hardswish", lambda x: x * clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish_backward", lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))))
 # torch uses a sixth in single precision, whatever the dtype.
 pointwise("hardsigmoid_backward", lambda grad, x: where(abs(x) < 3, grad * 0.1666666716337204, 0))
-pointwise("softshrink_backward", lambda grad, x, width: where(abs(x) <= width, 0, grad))
+for _name in ("softshrink_backward", "hardshrink_backward"):
+    pointwise(_name, lambda grad, x, width: where(abs(x) <= width, 0, grad))
 pointwise("leaky_relu", lambda x, slope=0.01: where(x > 0, x, x * slope))
 pointwise("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope))
 pointwise("elu", elu)

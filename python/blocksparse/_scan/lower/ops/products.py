@@ -48,10 +48,23 @@ _scaled_sum("addmv", "vector")
 _scaled_sum("addr", "outer")
 
 
+def _for_each_query_head(x: Value, q: Value) -> Value:
+    grouped = x.unsqueeze(2)
+    return grouped.expand((*x.shape[:2], q.shape[1] // x.shape[1], *x.shape[2:])).reshape(
+        q.shape[:2] + x.shape[2:]
+    )
+
+
+def _summed_over_groups(grad: Value, x: Value) -> Value:
+    return grad.reshape((*x.shape[:2], grad.shape[1] // x.shape[1], *x.shape[2:])).fold(
+        "sum", [2], keepdim=False
+    )
+
+
 def _scores(q: Value, k: Value, dropout: float, is_causal: bool, mask: Value | None, scale: float) -> Value:
     if dropout:
         raise Declined("dropout draws random numbers")
-    scores = q @ k.transposed * scale + (0 if mask is None else mask)
+    scores = q @ _for_each_query_head(k, q).transposed * scale + (0 if mask is None else mask)
     return (
         where(triangle(q.constant(1, scores.shape[-2:]), 0, lower=True), scores, -math.inf)
         if is_causal
@@ -76,7 +89,10 @@ def attention(
     is_empty = largest.eq(-math.inf)
     weights = exp(scores - where(is_empty, 0, largest))
     total = weights.fold("sum", [-1])
-    return [weights @ v / where(is_empty, 1, total), where(is_empty, 0, log(total) + largest).select(-1, 0)]
+    return [
+        weights @ _for_each_query_head(v, q) / where(is_empty, 1, total),
+        where(is_empty, 0, log(total) + largest).select(-1, 0),
+    ]
 
 
 @entry("_scaled_dot_product_flash_attention_for_cpu_backward", literal_floats=True, is_deterministic=True)
@@ -88,8 +104,13 @@ def attention_backward(
     weights = exp(
         _scores(q, k, dropout, is_causal, options.get("attn_mask"), scale) - log_total.unsqueeze(-1)
     )
-    grad_scores = weights * (grad @ v.transposed - dot(grad, out, [-1])) * scale
-    return [grad_scores @ k, grad_scores.transposed @ q, weights.transposed @ grad]
+    grad_scores = weights * (grad @ _for_each_query_head(v, q).transposed - dot(grad, out, [-1])) * scale
+    grad_k, grad_v = grad_scores.transposed @ q, weights.transposed @ grad
+    return [
+        grad_scores @ _for_each_query_head(k, q),
+        _summed_over_groups(grad_k, k),
+        _summed_over_groups(grad_v, v),
+    ]
 
 
 def _tiles(

@@ -208,6 +208,14 @@ def log_softmax_backward(context: Context, grad: Value, y: Value, dim: int, dtyp
     return grad - exp(y) * grad.fold("sum", [dim])
 
 
+@entry("_weight_norm_interface_backward")
+def weight_norm_backward(
+    context: Context, grad: Value, v: Value, g: Value, norm: Value, dim: int
+) -> list[Value]:
+    along = (grad * v).fold("sum", [axis for axis in range(v.ndim) if axis != dim]) / norm
+    return [g / norm * (grad - v * (along / norm)), along]
+
+
 @entry("native_layer_norm")
 def layer_norm(
     context: Context, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: Value
@@ -215,8 +223,8 @@ def layer_norm(
     axes = range(-len(shape), 0)
     deviation = x - _mean(x, axes)
     scale = 1 / sqrt(_mean(deviation * deviation, axes) + eps)
-    y = deviation * scale * (1 if weight is None else weight) + (0 if bias is None else bias)
-    return [y, _mean(x, axes), scale]
+    y = deviation * scale * (1 if weight is None else weight)
+    return [y if bias is None else y + bias, _mean(x, axes), scale]
 
 
 @entry("native_layer_norm_backward")
