@@ -34,7 +34,7 @@ dist: $(VENV)/has-base
 	$(BIN)/maturin build --release --sdist --out dist
 
 build: $(VENV)/has-base
-	$(BIN)/maturin develop --release --quiet
+	PIP_QUIET=1 $(BIN)/maturin develop --release --quiet
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

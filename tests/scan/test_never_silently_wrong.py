@@ -145,6 +145,25 @@ def test_a_step_that_draws_random_numbers(make_step):
     assert_falls_back(make_step, "random numbers")
 
 
+class NoisyBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (np.random.randn() < 2)
+
+
+@pytest.mark.parametrize("function", [lambda x: x * (np.random.randn() < 2), NoisyBackward.apply])
+@pytest.mark.parametrize("earlier_draws", [0, 1])
+def test_a_draw_is_seen_while_numpy_holds_a_spare_normal_number(function, earlier_draws):
+    np.random.seed(1)
+    np.random.randn(earlier_draws)
+    with pytest.raises(UnsupportedError, match="random numbers"):
+        scan(through(function)(), leaf(3), leaf(20, 3), backend="native")
+
+
 def counting(use):
     def make_step():
         count = iter(range(1000))

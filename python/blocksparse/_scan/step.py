@@ -1,13 +1,14 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .errors import ScanError
-from .torch_private import pytree, version
+from .torch_private import pytree, version, without_torch_functions
 
 Leaves = list[Tensor]
 FlatStep = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
@@ -63,8 +64,14 @@ class Nesting:
         return leaves
 
 
+def _unwatched() -> AbstractContextManager[Any]:
+    """Under a recording's function mode, each read of a tensor's attribute would be a call into Python."""
+    return nullcontext() if torch.compiler.is_dynamo_compiling() else without_torch_functions()
+
+
 def _kinds(leaves: Leaves) -> list[tuple[Any, ...]]:
-    return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+    with _unwatched():
+        return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
 
 
 def _check_same_kinds(nesting: Nesting, leaves: Leaves, expected: list[tuple[Any, ...]]) -> None:
@@ -111,7 +118,10 @@ class Step:
 
     @staticmethod
     def _versions(leaves: Leaves) -> list[int]:
-        return [] if torch.compiler.is_dynamo_compiling() else [version(leaf) for leaf in leaves]
+        if torch.compiler.is_dynamo_compiling():
+            return []
+        with without_torch_functions():
+            return list(map(version, leaves))
 
     def _refuse_change(self, carry: Leaves, x: Leaves, versions: list[int]) -> None:
         index = next(index for index, leaf in enumerate(carry + x) if version(leaf) != versions[index])

@@ -8,7 +8,8 @@ from .. import torch_private as private
 from ..errors import Declined
 from ..lower.calls import rules_for
 from ..plain import PlainLoop
-from ..record.guards import has_global_module_hooks, random_state_reader
+from ..record.generators import random_state_reader
+from ..record.guards import has_global_module_hooks
 from ..record.recording import Recording, Watch, check_tensor
 from ..step import Leaves
 

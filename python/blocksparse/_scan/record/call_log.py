@@ -1,6 +1,6 @@
 """Logs the torch functions that a step calls. That takes a fraction of the time of recording their operators."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -32,25 +32,33 @@ class CallLog(TorchFunctionMode):
         # How many operators of the trace came from logged functions.
         self.operators_covered = 0
         self._trace = trace
-        self._known = {id(tensor): (position, tensor) for position, tensor in enumerate(inputs)}
+        # Each tensor's code, and the tensor, so that its id is not used again.
+        self._known = {id(tensor): ((Tensor, place), tensor) for place, tensor in enumerate(inputs)}
 
-    def _encode(self, argument: Any, is_result: bool = False) -> Any:
-        kind = type(argument)
-        if kind in _PLAIN:
-            return argument
-        if isinstance(argument, Tensor):
-            if id(argument) not in self._known:
-                self._known[id(argument)] = len(self._known), argument
-                self.captured += [] if is_result else [argument]
-            return Tensor, self._known[id(argument)][0]
-        if isinstance(argument, (tuple, list)):
-            return kind, *[self._encode(item, is_result) for item in argument]
-        if kind is slice:
-            return kind, self._encode((argument.start, argument.stop, argument.step))
-        if kind is float or kind is bool:
-            return kind, repr(argument)
-        self.is_complete = False
-        return kind
+    def _encode(self, items: Iterable[Any], is_result: bool = False) -> tuple[Any, ...]:
+        codes: list[Any] = []
+        for item in items:
+            kind = type(item)
+            if kind in _PLAIN:
+                codes.append(item)
+            elif (known := self._known.get(id(item))) is not None:
+                codes.append(known[0])
+            elif kind is slice:
+                ends = item.start, item.stop, item.step
+                codes.append((kind, ends if _PLAIN.issuperset(map(type, ends)) else self._encode(ends)))
+            elif kind is float or kind is bool:
+                codes.append((kind, repr(item)))
+            elif isinstance(item, (tuple, list)):
+                codes.append((kind, self._encode(item, is_result)))
+            elif isinstance(item, Tensor):
+                codes.append((Tensor, len(self._known)))
+                self._known[id(item)] = codes[-1], item
+                if not is_result:
+                    self.captured.append(item)
+            else:
+                self.is_complete = False
+                codes.append(kind)
+        return tuple(codes)
 
     @private.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +73,7 @@ class CallLog(TorchFunctionMode):
         ):
             self.is_complete = False
         arguments = self._encode((args, *kwargs.items()) if kwargs else args)
-        self.entries.append((func, arguments, self._encode(result, is_result=True)))
+        self.entries.append((func, arguments, self._encode((result,), True)))
         return result
 
     def close(self, outputs: list[Tensor]) -> None:

@@ -1,14 +1,8 @@
 """Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
 
-import gc
-import random
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -65,7 +59,6 @@ _FROM_LISTS = {
 }
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _WATCHED = {*_READING, *_CAUSES, *_FROM_LISTS, *_SPLITS, Tensor.__getitem__, torch.nn.functional.one_hot}
-_MOST_OBJECTS_SEARCHED = 500
 
 
 def _lists_tensor(argument: Any) -> bool:
@@ -130,56 +123,6 @@ class FunctionGuard(TorchFunctionMode):
         if unexplained:
             self._recorder.object_to_reading("indexing")
         return result
-
-
-def _neighbours(thing: Any) -> list[Any]:
-    if isinstance(thing, FunctionType):
-        names = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-        return [*gc.get_referents(*thing.__closure__ or ()), *names, *(thing.__defaults__ or ())]
-    if isinstance(thing, MethodType):
-        return [thing.__self__, thing.__func__]
-    if isinstance(thing, partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
-    if isinstance(thing, (list, tuple, dict)):
-        return list(islice(thing.values() if isinstance(thing, dict) else thing, _MOST_OBJECTS_SEARCHED))
-    if isinstance(thing, torch.nn.Module):
-        own = [value for name, value in vars(thing).items() if name not in private.MODULE_FIELDS]
-        return [*own, *thing.children()]
-    owner = getattr(thing, "__self__", None) if callable(thing) else None
-    return [owner, *getattr(thing, "__dict__", {}).values()]
-
-
-def random_state_reader(step: Any) -> Callable[[], list[Any]]:
-    """A function that reads Python's and NumPy's global generators, and any others within a few links of `step`."""
-    numpy_random = sys.modules.get("numpy.random")
-    numpy_kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
-    dead_ends = (Tensor, int, float, str, type, type(None), type(sys))
-    readers: list[Callable[[], Any]] = [random.getstate]
-    queue, seen = [step], {id(step)}
-    for thing in queue:
-        if isinstance(thing, random.SystemRandom):
-            readers.append(thing.random)
-        elif isinstance(thing, random.Random):
-            readers.append(thing.getstate)
-        elif isinstance(thing, numpy_kinds):
-            readers.append(partial(_numpy_state, thing))
-        elif len(queue) < _MOST_OBJECTS_SEARCHED:
-            found = {id(each): each for each in _neighbours(thing) if not isinstance(each, dead_ends)}
-            queue += [each for key, each in found.items() if key not in seen]
-            seen |= found.keys()
-    return lambda: [_numpy_state(sys.modules.get("numpy.random")), *(read() for read in readers)]
-
-
-def _numpy_state(generator: Any) -> Any:
-    if generator is None:
-        return None
-    state = (
-        generator.get_state(legacy=False)
-        if hasattr(generator, "get_state")
-        else generator.bit_generator.state
-    )
-    parts = [*state.pop("state").values(), *state.values()]
-    return [part.tobytes() if hasattr(part, "tobytes") else part for part in parts]
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:

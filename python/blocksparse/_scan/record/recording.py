@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from enum import Flag, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ class Recording:
         carry: Leaves,
         x: Leaves,
         rules: Callable[[Operator], Rules],
-        random_state: Callable[[], list[Any]],
+        random_state: Callable[..., list[Any]],
         is_probing: bool = True,
         watch: Watch = Watch.OPERATORS,
     ) -> None:
@@ -155,7 +156,7 @@ class Recording:
         self.seeds = tuple(None if edge is None else destinations[edge] for edge in outputs)
 
         node_calls = []
-        with torch.no_grad(), guarded(recorder, self._random_state):
+        with torch.no_grad(), guarded(recorder, partial(self._random_state, with_spare=True)):
             for node, own in zip(self.nodes(), edges, strict=True):
                 ends = [(node, index) for index in range(len(private.node_inputs(node)))]
                 slots = [None if edge in inputs else destinations.get(edge) for edge in ends]

@@ -1,0 +1,41 @@
+"""Large results live in memory that is used again."""
+
+import sys
+
+import pytest
+import torch
+
+from blocksparse import scan
+from blocksparse._scan.engine import pool
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for Linux")
+
+WIDTH = 1024
+LONG_ENOUGH = 2 * pool.LEAST_BYTES // (4 * WIDTH)
+
+
+def multiples_of(value, length):
+    return scan(lambda h, _: (h + value,) * 2, torch.zeros(WIDTH), steps=length, backend="native")[1]
+
+
+def test_a_block_serves_a_similar_length_once_it_is_free():
+    address = multiples_of(1.0, LONG_ENOUGH).data_ptr()
+    again = multiples_of(2.0, LONG_ENOUGH - 3)
+    assert again.data_ptr() == address
+    assert again.untyped_storage().nbytes() == again.nbytes
+    assert again[:, 0].tolist() == list(range(2, 2 * LONG_ENOUGH - 5, 2))
+
+
+@pytest.mark.parametrize("keep", [lambda ys: ys[7], lambda ys: ys.detach()[7].numpy(), lambda ys: ys.data[7]])
+def test_a_view_keeps_its_values(keep):
+    kept = keep(multiples_of(1.0, LONG_ENOUGH))
+    multiples_of(5.0, LONG_ENOUGH)
+    assert (kept == 8).all()
+
+
+def test_idle_memory_is_bounded():
+    blocks = [pool.empty((pool.MOST_IDLE_BYTES // 16,), torch.float32) for _ in range(6)]
+    blocks.clear()
+    assert pool.idle_bytes() == pool.MOST_IDLE_BYTES
+    pool.empty((pool.LEAST_BYTES,), torch.float32)
+    assert pool.idle_bytes() == 4 * pool.LEAST_BYTES
