@@ -83,7 +83,7 @@ class RandomStep:
 
     def emit(self, function, *operands):
         value = function(*(self.values[operand] for operand in operands))
-        if value.numel() > 4 * MOST_ELEMENTS:
+        if operands and value.numel() > 4 * MOST_ELEMENTS:
             return operands[0]
         self.instructions.append((function, operands))
         self.values.append(value)

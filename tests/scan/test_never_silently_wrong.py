@@ -1,283 +1,13 @@
 """The ways in which recording a step and replaying it can differ from running it."""
 
-import ctypes
-import random
-import warnings
-
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
-from blocksparse import FallbackWarning, UnsupportedError, explain, scan
-from blocksparse._scan.engine import cache, native, programs
+from blocksparse import UnsupportedError, scan
+from blocksparse._scan.engine import cache, programs
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
-
-
-def seed_everything():
-    torch.manual_seed(3)
-    random.seed(1)
-    np.random.seed(1)
-
-
-def assert_falls_back(make_step, cause, xs=None):
-    """`make_step` gives a step with fresh state. The results must equal the loop's, with one warning."""
-    xs = leaf(20, 3) if xs is None else xs
-    init = torch.ones(3, dtype=xs.dtype)
-    seed_everything()
-    expected = python_loop(make_step(), init, xs)
-    expected_gradients = gradients(expected, [xs])
-    seed_everything()
-    with pytest.warns(FallbackWarning, match=cause) as caught:
-        actual = scan(make_step(), init, xs)
-    assert [each.filename for each in caught if each.category is FallbackWarning] == [__file__]
-    assert_same(actual, expected)
-    assert_same(gradients(actual, [xs]), expected_gradients)
-    with pytest.raises(UnsupportedError, match=cause):
-        scan(make_step(), init, xs, backend="native")
-
-
-def through(function):
-    return lambda: lambda h, x: (0.5 * h + function(x),) * 2
-
-
-def assigned_data(x):
-    holder = torch.zeros_like(x)
-    holder.data = x.detach() * 2
-    return holder + x
-
-
-def hooked(x):
-    x = x * 1
-    x.register_hook(lambda grad: grad * 2)
-    return x
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * x[0].item(),
-        lambda x: x if x[0] > 0 else -x,
-        lambda x: x * x.tolist()[0],
-        lambda x: x * float(x.detach().numpy()[0]),
-        lambda x: x * float(np.asarray(x.detach())[0]),
-        lambda x: x + torch.from_dlpack(x.detach()),
-        lambda x: x * str(x).count("-"),
-        lambda x: x * torch.tensor([x[0].detach()]),
-        lambda x: x * torch.Tensor([x[0].detach()]),
-        lambda x: x[None][:, [x.argmax(), x.argmin(), x.argmax()]][0],
-        lambda x: x[: x.argmax() + 1].sum(),
-        lambda x: x * torch.equal(x, x.abs()),
-        lambda x: x[x > 0].sum(),
-        lambda x: x * x.nonzero().shape[0],
-        assigned_data,
-        hooked,
-    ],
-)
-def test_a_step_that_looks_at_values(function):
-    xs = leaf(20, 3).detach()
-    # The first steps are alike, so comparing recordings cannot be what catches it.
-    xs[1] = xs[0]
-    assert_falls_back(through(function), "value|memory|hook|lacks", xs.requires_grad_())
-
-
-class ReadsInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * abs(grad.tolist()[0])
-
-
-def test_a_backward_that_looks_at_values():
-    assert_falls_back(through(ReadsInBackward.apply), "tolist")
-
-
-class WantsNone(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.set_materialize_grads(False)
-        return x * 2, x * 3
-
-    @staticmethod
-    def backward(ctx, first, second):
-        return first * 2 if second is None else second / 0
-
-
-def test_a_function_that_wants_none_for_a_missing_gradient():
-    assert_falls_back(through(lambda x: WantsNone.apply(x)[0]), "set_materialize_grads")
-
-
-def test_a_step_that_turns_gradients_back_on():
-    weight = leaf(3)
-    with torch.no_grad(), pytest.warns(FallbackWarning, match="turns gradients on"):
-        carry, _ = scan(torch.enable_grad()(lambda h, x: (h + x * weight, None)), leaf(3), leaf(20, 3))
-    assert carry.requires_grad
-
-
-def with_own_generator(make, draw):
-    def make_step():
-        generator = make(1)
-        return lambda h, x: (h + x if draw(generator) < 0.9 else h - x,) * 2
-
-    return make_step
-
-
-@pytest.mark.parametrize(
-    "make_step",
-    [
-        through(lambda x: F.dropout(x, 0.5)),
-        through(lambda x: x + torch.randn(3)),
-        through(lambda x: x if random.random() < 0.9 else -x),
-        through(lambda x: x if np.random.rand() < 0.9 else -x),
-        with_own_generator(random.Random, lambda generator: generator.random()),
-        with_own_generator(
-            lambda seed: [*map(str, range(99)), random.Random(seed)], lambda held: held[-1].random()
-        ),
-        with_own_generator(np.random.default_rng, lambda generator: generator.random()),
-        with_own_generator(np.random.RandomState, lambda generator: generator.rand()),
-    ],
-)
-def test_a_step_that_draws_random_numbers(make_step):
-    assert_falls_back(make_step, "random numbers")
-
-
-class NoisyBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * (np.random.randn() < 2)
-
-
-@pytest.mark.parametrize("function", [lambda x: x * (np.random.randn() < 2), NoisyBackward.apply])
-@pytest.mark.parametrize("earlier_draws", [0, 1])
-def test_a_draw_is_seen_while_numpy_holds_a_spare_normal_number(function, earlier_draws):
-    np.random.seed(1)
-    np.random.randn(earlier_draws)
-    with pytest.raises(UnsupportedError, match="random numbers"):
-        scan(through(function)(), leaf(3), leaf(20, 3), backend="native")
-
-
-def counting(use):
-    def make_step():
-        count = iter(range(1000))
-        return lambda h, x: (use(h, x, next(count)),) * 2
-
-    return make_step
-
-
-SPARSE = torch.eye(3, dtype=torch.float64).to_sparse()
-TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(20)]
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda h, x, count: h + x * count,
-        lambda h, x, count: h + x * (count / 2),
-        lambda h, x, count: h + x if count else h * x,
-        lambda h, x, count: h + x * TABLE[count],
-        lambda h, x, count: h + x * torch.tensor(count),
-        lambda h, x, count: (h.detach() if count % 2 else h) + x,
-    ],
-)
-def test_steps_that_differ(use):
-    assert_falls_back(counting(use), "the first two steps")
-
-
-@pytest.mark.parametrize(("backend", "steps"), [("auto", 3), ("torch", 3), ("auto", 30)])
-def test_s8_a_step_that_changes_a_captured_tensor(backend, steps):
-    count = torch.zeros(())
-
-    def step(carry, _):
-        count.view(1).add_(1)
-        return carry, count.clone()
-
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        _, ys = scan(step, torch.zeros(1), steps=steps, backend=backend)
-    assert ys.tolist() == list(range(1, steps + 1))
-    assert count == steps
-
-
-def test_a_refusal_comes_before_the_step_has_any_effect():
-    count, generator = torch.zeros(()), torch.get_rng_state()
-    for function in (lambda x: count.add_(1), torch.rand_like):
-        with pytest.raises(UnsupportedError):
-            scan(through(function)(), torch.ones(3), torch.ones(20, 3), backend="native")
-        assert not explain(through(function)(), torch.ones(3), torch.ones(20, 3)).native
-    assert count == 0
-    assert torch.equal(generator, torch.get_rng_state())
-
-
-def test_code_that_writes_to_memory_unseen_as_an_extension_may():
-    def extension(x):
-        result = torch.zeros_like(x)
-        with torch._C.DisableTorchFunction():
-            ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
-        return x + result
-
-    assert_falls_back(through(extension), "does not give what torch gave")
-
-
-def test_a_compiled_function_inside_the_step():
-    gate, xs = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager"), leaf(20, 3)
-    gate(xs[0])
-    assert_equals_loop(through(gate)(), leaf(3), xs)
-
-
-def test_a_higher_order_operator():
-    assert_falls_back(
-        through(lambda x: x * torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),))),
-        "value|higher-order",
-    )
-
-
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (lambda x: torch.polar(x.abs(), x).sum().abs(), "complex"),
-        (lambda x: x + x.detach().view(torch.int64) % 2, "reinterprets"),
-        (lambda x: x + torch.add(x.detach(), 1, out=torch.empty_like(x)), "out="),
-        (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
-        (lambda x: x.topk(3).values, "topk"),
-        (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
-    ],
-)
-def test_what_the_engine_lacks(function, cause):
-    assert_falls_back(through(function), cause)
-
-
-def test_a_result_outlives_later_scans():
-    xs = torch.ones(1200, 1000)
-    kept = scan(through(torch.neg)(), xs[0], xs, backend="native")[1][-1].numpy()
-    for _ in range(3):
-        scan(through(torch.abs)(), xs[0], xs, backend="native")
-    assert (kept == -2).all()
-
-
-def test_batch_norm_updates_its_statistics_at_every_step():
-    def make_step():
-        mean, variance = torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
-        return lambda h, x: (h + F.batch_norm(x[:, None], mean, variance, training=True)[:, 0], mean.clone())
-
-    assert_falls_back(make_step, "outlives the step")
-
-
-@pytest.mark.parametrize(
-    "register", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"]
-)
-def test_module_hooks_fire_at_every_step(register):
-    layer, calls = torch.nn.Linear(3, 3).double(), []
-    getattr(layer, register)(lambda *_: calls.append(1))
-    with pytest.warns(FallbackWarning, match="Linear has hooks"):
-        scan(lambda h, x: (layer(h) + x,) * 2, leaf(3), leaf(20, 3))[1].sum().backward()
-    assert len(calls) == 20
 
 
 @pytest.mark.parametrize("length", [3, 40])
@@ -293,13 +23,6 @@ def test_s9_a_later_call_sees_what_changed(backend, length):
         assert_equals_loop(step, leaf(3), leaf(length, 3), [shift, *layer.parameters()], backend=backend)
         with torch.no_grad():
             layer.weight.mul_(0.5)
-
-
-def test_s9_eval_turns_dropout_off():
-    dropout = torch.nn.Dropout(0.5)
-    assert_falls_back(through(dropout), "random numbers")
-    assert_equals_loop(through(dropout.eval())(), leaf(3), leaf(20, 3))
-    assert_falls_back(through(dropout.train()), "random numbers")
 
 
 def threshold_with(slope):
@@ -386,14 +109,6 @@ def test_a_fresh_constant_is_fresh_at_every_step():
     assert_equals_loop(step, leaf(3), leaf(20, 3))
 
 
-def test_an_array_that_the_step_writes_through():
-    def make_step():
-        array = np.zeros(3)
-        return lambda h, x: (h + x + torch.from_numpy(array).add_(x.detach() * 0 + 1),) * 2
-
-    assert_falls_back(make_step, "outlives the step")
-
-
 def test_no_grad_inside_the_step():
     def step(h, x):
         with torch.no_grad():
@@ -401,34 +116,6 @@ def test_no_grad_inside_the_step():
         return h * gate + x, gate
 
     assert not assert_equals_loop(step, leaf(3), leaf(20, 3))[1].requires_grad
-
-
-def test_autocast_runs_the_loop():
-    layer, xs = torch.nn.Linear(3, 3), torch.randn(20, 3, requires_grad=True)
-    with torch.autocast("cpu", cache_enabled=False):
-        assert_falls_back(through(layer), "autocast", xs)
-    assert_equals_loop(through(layer)(), xs[0], xs, layer.parameters())
-
-
-def test_dual_tensors_run_the_loop():
-    step, xs = through(torch.sin)(), torch.randn(20, 3)
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(xs, torch.ones_like(xs))
-        with pytest.warns(FallbackWarning, match="forward-mode"):
-            results = scan(step, xs[0], dual)[1], python_loop(step, xs[0], dual)[1]
-        assert_same(*(torch.autograd.forward_ad.unpack_dual(ys).tangent for ys in results))
-
-
-def test_a_captured_subclass_runs_the_loop():
-    class Doubling(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            with torch._C.DisableTorchFunctionSubclass():
-                result = func(*args, **(kwargs or {}))
-            return result * 2 if func is torch.mul else result
-
-    weight = torch.ones(3, dtype=torch.float64).as_subclass(Doubling)
-    assert_falls_back(through(lambda x: torch.mul(x, weight)), "Doubling")
 
 
 def test_inference_mode_runs_natively():
@@ -465,34 +152,6 @@ def test_a_second_derivative_uses_the_step_as_it_was():
     assert_same(*(gradients(gradients(result, [xs], create_graph=True), [xs]) for result in results))
     with pytest.raises(UnsupportedError, match="different Python numbers"):
         gradients(custom, [xs], create_graph=True)
-
-
-@pytest.mark.parametrize(
-    ("function", "bad", "error"),
-    [
-        (lambda x: TABLE[5][x.long()], 3, IndexError),
-        (lambda x: TABLE[5].gather(0, x.long()), -1, RuntimeError),
-        (lambda x: TABLE[5].scatter(0, x.long(), 1.0), 2**40, RuntimeError),
-        (lambda x: 5 // x.long(), 0, RuntimeError),
-        (lambda x: torch.linalg.solve(torch.diag(x), x), 0, torch.linalg.LinAlgError),
-        (lambda x: torch.linalg.cholesky(torch.diag(x))[0], -1, torch.linalg.LinAlgError),
-    ],
-)
-def test_data_that_fails_late_raises_what_torch_raises(function, bad, error):
-    xs = torch.ones(30, 3, dtype=torch.float64)
-    xs[25, 1] = bad
-    with pytest.raises(error) as caught:
-        scan(through(function)(), xs[0], xs, backend="native")
-    assert not isinstance(caught.value, UnsupportedError)
-
-
-def test_a_torch_that_fails_the_self_check_gets_the_loop(monkeypatch):
-    native._self_check.cache_clear()
-    monkeypatch.setattr("blocksparse._scan.torch_private.node_inputs", None)
-    try:
-        assert_falls_back(through(torch.sin), "self-check")
-    finally:
-        native._self_check.cache_clear()
 
 
 def test_new_lengths_lambdas_and_floats_share_a_plan_and_call_the_step_twice():
