@@ -41,7 +41,7 @@ $(BIN)/python:
 
 # The package's own requirements, or those of one extra, as pyproject.toml lists them.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); project = file['project']; \
+	@$(BIN)/python -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); project = file['project']; \
 	print(*project['optional-dependencies'].get('$*', project['dependencies'] + file['build-system']['requires']), sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --requirement $@.txt
-	mv $@.txt $@
+	@mv $@.txt $@
