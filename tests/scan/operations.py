@@ -56,6 +56,25 @@ ELEMENTWISE = {
 
 # And so are these, along an axis.
 REDUCTIONS = {
+    "searchsorted": lambda a, b: (
+        torch.searchsorted(a.detach().sort().values, b.detach().contiguous()),
+        torch.searchsorted(a[0].detach().contiguous(), b.detach().contiguous(), side="right"),
+        torch.searchsorted(a[1, :8].detach().contiguous(), 0.25, out_int32=True),
+        torch.bucketize(b.detach().round().contiguous(), torch.arange(-2, 3), right=True),
+        torch.bucketize((b > 0).long() + (a > 0).long(), torch.arange(3)),
+    ),
+    "max pooling": lambda a, b: (
+        F.max_pool2d(a[None].round(), 3, 1, 1, return_indices=True),
+        F.max_pool2d(torch.stack([a, b])[None], (2, 3), (2, 2), dilation=(1, 2), ceil_mode=True),
+        F.max_pool1d(a, 4),
+    ),
+    "average pooling": lambda a, b: (
+        F.avg_pool2d(a[None], 3, 2, 1),
+        F.avg_pool2d(torch.stack([a, b]), (2, 4), (2, 3), (0, 2), ceil_mode=True),
+        F.avg_pool2d(a[None], 4, 2, 1, ceil_mode=True, count_include_pad=False),
+        F.avg_pool2d(b[None], 2, divisor_override=3),
+        F.avg_pool1d(a, 4),
+    ),
     "sum": lambda a, b: (a.sum(), a.sum(0), a.sum(-1, keepdim=True), (a * b).sum(1), (a > 0).sum(1)),
     "mean": lambda a, b: (a.mean(), a.mean(0), a.mean((0, 1), keepdim=True)),
     "amax": lambda a, b: (a.amax(1), a.amin(0), a.max(), a.min(), *a.detach().aminmax(dim=1)),
@@ -158,6 +177,19 @@ LAYERS = {
     "BlockSparseLinear": (sparse_linear, lambda linear, a, b: linear(a)),
     "LatentMLP": (latent_mlp, lambda mlp, a, b: mlp(a)),
 }
+
+
+def assigned(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+def shifted_rows(a, b):
+    x = a * 2
+    x[b[:, 0].argmax()] = x[1]
+    return x
+
 
 OTHERS = {
     "gelu": lambda a, b: (F.gelu(a), F.gelu(b, approximate="tanh")),
@@ -273,6 +305,24 @@ OTHERS = {
         a.take(rows(b, 55) - 3),
         a.scatter_reduce(1, rows(b), b, "sum"),
         a.scatter_reduce(1, rows(b), b, "sum", include_self=False),
+    ),
+    "assignment at a tensor": lambda a, b: [
+        assigned(a, index(rows(b, 5)[0, 0], rows(b, 5)[1, 1] - 5), value)
+        for index, value in [
+            (lambda i, j: i, b[0]),
+            (lambda i, j: (slice(None), j), b[None, :, 0]),
+            (lambda i, j: (i, j), 0.5),
+            (lambda i, j: (..., j.int()), rows(b)[0, 0]),
+            (lambda i, j: (None, i, ..., slice(1, 9, 2)), b[1, :4]),
+            (lambda i, j: (2, j), b.sum()),
+        ]
+    ],
+    "assignment from itself": shifted_rows,
+    "cdist": lambda a, b: (
+        torch.cdist(a, b[:3]),
+        torch.cdist(a, a),
+        torch.cdist(torch.stack([a, b]), b[:2], p=1),
+        torch.cdist(a.view(-1, 1), b.view(-1, 1) + 10),
     ),
     "negative zero": lambda a, b: 1 / (-0.0 * a.detach().abs() + 0),
     "cross": lambda a, b: linalg.cross(a[:, :3], b[:, :3]),

@@ -363,3 +363,16 @@ def test_inputs_made_under_inference_mode(backend):
         xs = torch.randn(20, 3, dtype=torch.float64)
     weight = leaf(3)
     assert_equals_loop(lambda h, x: ((h * weight + x).tanh(), h), leaf(3), xs, [weight], backend=backend)
+
+
+def test_a_delay_line_with_a_moving_position(backend):
+    feedback = leaf(1)
+
+    def step(state, x):
+        line, position = state
+        y = x + feedback * line[:, position]
+        line = line.clone()
+        line[:, position] = y
+        return (line, (position + 1) % 7), y
+
+    assert_equals_loop(step, (leaf(3, 7), torch.tensor(0)), leaf(40, 3), [feedback], backend=backend)

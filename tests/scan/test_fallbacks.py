@@ -246,6 +246,7 @@ def test_a_higher_order_operator():
         (lambda x: x + torch.add(x.detach(), 1, out=torch.empty_like(x)), "out="),
         (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
         (lambda x: x.topk(3).values, "topk"),
+        (lambda x: F.max_pool1d(x.detach()[:, None], 2, 1, 1, 2)[:, 0].exp() + x, "nothing but padding"),
         (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
     ],
 )

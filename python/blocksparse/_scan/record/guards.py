@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
+from .assignment import assign_at_tensor, assigns_at_tensor
 from .recorder import Recorder, being_watched
 from .trace import Slot
 
@@ -86,6 +87,8 @@ class FunctionGuard(TorchFunctionMode):
             recorder.object_to(_CAUSES[func])
         elif func is Tensor.__getitem__:
             return self._index(func, args)
+        elif func is Tensor.__setitem__ and assigns_at_tensor(*args):
+            return assign_at_tensor(*args)
         elif func in _FROM_LISTS:
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):

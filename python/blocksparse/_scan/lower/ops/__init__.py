@@ -1,6 +1,16 @@
 """The entries of the table, one module for each family of operators."""
 
-from . import comparisons, convolution, indexing, linear_algebra, pointwise, products, reductions, structure
+from . import (
+    comparisons,
+    convolution,
+    indexing,
+    linear_algebra,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    structure,
+)
 
 __all__ = [
     "comparisons",
@@ -8,6 +18,7 @@ __all__ = [
     "indexing",
     "linear_algebra",
     "pointwise",
+    "pooling",
     "products",
     "reductions",
     "structure",

@@ -7,7 +7,8 @@ import torch
 
 from ...errors import Declined
 from ..assemble import put, take
-from ..table import Context, Group
+from ..dtypes import common_dtype
+from ..table import Context, Group, as_value
 from ..value import Value, broadcast_shape, where
 from .structure import wrapped_index, zeros
 
@@ -116,6 +117,32 @@ def index_fill(context: Context, x: Value, dim: int, index: Value, value: Value 
     return _scatter(
         context, x, dim, _along(wrapped_index(index, rows.shape[dim]), rows, dim), value, add=False
     )
+
+
+@entry("searchsorted")
+def searchsorted(context: Context, edges: Value, keys: Value | float, **options: Any) -> Value:
+    """torch's own bisection, so that ties, NaN and unsorted edges give what they give there."""
+    if options.get("sorter") is not None:
+        raise Declined("sorter is not supported")
+    is_right = options.get("right") or options.get("side") == "right"
+    dtype, count = common_dtype(edges, keys), edges.shape[-1]
+    edges, keys = (as_value(context.graph, each, dtype) for each in (edges, keys))
+    keys = keys.reshape([keys.size]) if edges.ndim == 1 else keys
+    # Positions in the kind of the keys need no casts, where that can hold them.
+    start = Value.literal(context.graph, keys.kind if count < 2**23 else "i64", 0, keys.shape)
+    end = start + count
+    for _ in range(count.bit_length()):
+        total = start + end
+        middle = total.map("shr", 1) if total.kind == "i64" else (total * 0.5).map("floor")
+        edge = take(edges, -1, middle.map("min", count - 1))
+        goes_left = keys < edge if is_right else keys <= edge
+        start, end = where(goes_left, start, (middle + 1).map("min", end)), where(goes_left, middle, end)
+    return start.reshape(context.shape)
+
+
+@entry("bucketize")
+def bucketize(context: Context, keys: Value | float, edges: Value, **options: Any) -> Value:
+    return searchsorted(context, edges, keys, **options)
 
 
 class _Indexed:

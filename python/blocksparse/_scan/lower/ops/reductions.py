@@ -11,7 +11,7 @@ from ..assemble import put
 from ..dtypes import convert
 from ..table import Context, Group
 from ..value import Value, iota, running, where
-from .pointwise import exp, log, power, sqrt
+from .pointwise import exp, log, power, sign, sqrt
 
 entry = Group("Reductions")
 # Their results are elements of their input, and the backward finds those again by comparing.
@@ -173,6 +173,26 @@ def vector_norm(
     if order == 0:
         return x.ne(0).fold("sum", axes, keepdim)
     return power(power(x if order == 2 else abs(x), order).fold("sum", axes, keepdim), 1 / order)
+
+
+def _differences(a: Value, b: Value, order: float) -> Value:
+    if order not in (1, 2):
+        raise Declined("only p=1 and p=2 are supported")
+    return a.unsqueeze(-2) - b.unsqueeze(-3)
+
+
+@entry("_cdist_forward", literal_floats=True)
+def distances(context: Context, a: Value, b: Value, order: float, mode: int | None) -> Value:
+    return vector_norm(context, _differences(a, b, order), order, -1)
+
+
+@entry("_cdist_backward", literal_floats=True)
+def distances_backward(
+    context: Context, grad: Value, a: Value, b: Value, order: float, found: Value
+) -> Value:
+    differences, grad, found = _differences(a, b, order), grad.unsqueeze(-1), found.unsqueeze(-1)
+    terms = grad * sign(differences) if order == 1 else where(found.eq(0), 0, grad * differences / found)
+    return terms.fold("sum", [-2], keepdim=False)
 
 
 @entry("trace")
