@@ -63,6 +63,7 @@ REDUCTIONS = {
         torch.bucketize(b.detach().round().contiguous(), torch.arange(-2, 3), right=True),
         torch.bucketize((b > 0).long() + (a > 0).long(), torch.arange(3)),
     ),
+    "cummax": lambda a, b: (a.round().cummax(1), b.cummin(0), (a > b).long().cummax(-1)),
     "max pooling": lambda a, b: (
         F.max_pool2d(a[None].round(), 3, 1, 1, return_indices=True),
         F.max_pool2d(torch.stack([a, b])[None], (2, 3), (2, 2), dilation=(1, 2), ceil_mode=True),
@@ -324,6 +325,8 @@ OTHERS = {
         torch.cdist(torch.stack([a, b]), b[:2], p=1),
         torch.cdist(a.view(-1, 1), b.view(-1, 1) + 10),
     ),
+    "diagonal_scatter": lambda a, b: (a.diagonal_scatter(b[:, 0], 2), a.diagonal_scatter(b[0, :3], 2, 1, 0)),
+    "logit with crossed bounds": lambda a, b: torch.logit((a > b).long(), 0.6),
     "negative zero": lambda a, b: 1 / (-0.0 * a.detach().abs() + 0),
     "cross": lambda a, b: linalg.cross(a[:, :3], b[:, :3]),
     "solve": lambda a, b: (

@@ -246,6 +246,11 @@ def test_a_higher_order_operator():
         (lambda x: x + torch.add(x.detach(), 1, out=torch.empty_like(x)), "out="),
         (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
         (lambda x: x.topk(3).values, "topk"),
+        (lambda x: x + torch.linspace(x[0].detach(), 50, 3, dtype=torch.int64), "linspace"),
+        (
+            lambda x: x + F.interpolate((x > 0).byte().expand(1, 1, 3, 3), (2, 3), mode="bilinear").sum(),
+            "upsample",
+        ),
         (lambda x: F.max_pool1d(x.detach()[:, None], 2, 1, 1, 2)[:, 0].exp() + x, "nothing but padding"),
         (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
     ],

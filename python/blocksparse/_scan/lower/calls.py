@@ -49,6 +49,16 @@ def rules_for(operator: Operator) -> Rules:
     return Rules(may_decline=not operator.is_view) if entry is None else entry.rules
 
 
+def _truncates(trace: Trace) -> bool:
+    casts = [call for call in trace.calls if call.operator is torch.ops.aten._to_copy.default]
+    return any(
+        trace.tensor(call.args[0]).is_floating_point()
+        and call.detail != torch.bool
+        and not call.detail.is_floating_point
+        for call in casts
+    )
+
+
 class Lowering:
     """Knows the value of each tensor of `trace`, as far as its calls have been lowered."""
 
@@ -170,6 +180,11 @@ class Lowering:
         recorder.is_probing = True
         with torch.no_grad(), recorder:
             returned = as_results(definition(*args, **kwargs))
+        if _truncates(recorder.trace) and not any(
+            each is not None and each.is_floating_point() for each in returned
+        ):
+            # Integers that come by way of floats need not be rounded as in torch's kernel.
+            raise Declined(_LACKING)
         slots = [None if tensor is None else recorder.slot(tensor) for tensor in returned]
         inner = Lowering(recorder.trace, self.graph, depth=self._depth + 1)
         for slot in recorder.trace.captured:

@@ -166,7 +166,7 @@ def nan_to_num(
 
 
 def logit(x: Value, eps: Value | None = None) -> Value:
-    x = x if eps is None else clamp(x, eps, 1 - eps)
+    x = x if eps is None else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
     return log(x / (1 - x))
 
 

@@ -114,6 +114,14 @@ def _extremum(name: str) -> None:
     def index_alone(context: Context, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
         return with_index(context, *((x.reshape([x.size]), 0) if dim is None else (x, dim)))[1]
 
+    @selecting(f"cum{name}")
+    def so_far(context: Context, x: Value, dim: int) -> list[Value]:
+        x = x if x.ndim else x.unsqueeze(0)
+        best = running(x, name, dim)
+        # Here the last wins, of the NaNs or else of the best.
+        index = running(where(x.eq(best) + x.ne(x), _positions(x, dim), 0), "max", dim)
+        return [best.reshape(context.shape), index.reshape(context.shape)]
+
 
 _extremum("max")
 _extremum("min")

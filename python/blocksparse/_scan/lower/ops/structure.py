@@ -196,6 +196,13 @@ def slice_backward(
     )
 
 
+@entry("diagonal_scatter")
+def diagonal_scatter(
+    context: Context, x: Value, piece: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    return insert(x, lambda whole: whole.diagonal(offset, dim1, dim2), piece)
+
+
 @entry("select_scatter")
 def select_scatter(context: Context, x: Value, piece: Value, dim: int, index: Value | int) -> Value:
     if isinstance(index, int):
