@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from blocksparse._scan.lower.table import TABLE
+from blocksparse._scan.lower.calls import TABLE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

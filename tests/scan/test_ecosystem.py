@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -228,3 +229,29 @@ def test_ctrl_c_stops_a_scan_that_would_take_hours():
 def test_a_length_beyond_memory_is_an_error():
     with pytest.raises(RuntimeError, match=r"allocate|overflow"):
         scan(lambda h, _: (h, h), torch.zeros(1000), steps=10**12, backend="native")
+
+
+FIRST_USE = """
+import sys, torch, blocksparse
+from concurrent.futures import ThreadPoolExecutor
+
+assert not {"torch._dynamo", "blocksparse._scan.engine"} & set(sys.modules)
+
+def total(xs):
+    return blocksparse.scan(lambda h, x: (h + x, None), xs[0] * 0, xs, backend="native")[0]
+
+xs = torch.ones(20, 3)
+"""
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "totals = list(ThreadPoolExecutor(8).map(total, [xs] * 8))",
+        "totals = [torch.compile(total, backend='eager')(xs)]",
+        "with torch.device('meta'), torch.inference_mode(): totals = [total(xs)]",
+    ],
+)
+def test_the_engine_loads_at_first_use(use):
+    script = f"{FIRST_USE}{use}\nassert all(each.tolist() == [20] * 3 for each in totals)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,7 +75,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             yield file
         return
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:32]}.{secrets.token_hex(6)}.tmp")
+    draft = target.with_name(f".{target.name[:32]}.{os.urandom(6).hex()}.tmp")
     try:
         with open(draft, "xb") as file:
             with contextlib.suppress(FileNotFoundError):

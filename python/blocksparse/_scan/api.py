@@ -1,4 +1,4 @@
-"""The entry points, and the choice of back end."""
+"""The entry points, and the choice of back end. The engine loads at first use, to keep the package's import quick."""
 
 import sys
 from collections.abc import Callable
@@ -9,8 +9,6 @@ from torch import Tensor
 
 from .._backend import BACKENDS, check_backend, fall_back
 from . import torch_private as private
-from .checkpoint import finish_with_checkpoints
-from .engine.native import native_step
 from .errors import Declined, Finished
 from .explanation import Explanation, describe
 from .plain import PlainLoop, without_steps
@@ -36,6 +34,8 @@ def _run_eagerly(problem: Problem, backend: str, done: Done | None) -> tuple[Lea
     loop = PlainLoop(problem, done)
     # A scan inside another's step is unrolled into that recording.
     if not is_recording() and (backend == "native" or (backend == "auto" and _suits_engine(problem))):
+        from .engine.native import native_step
+
         cause, has_run = None, False
         try:
             step = native_step(loop, can_fall_back=backend == "auto")
@@ -53,6 +53,8 @@ def _run_eagerly(problem: Problem, backend: str, done: Done | None) -> tuple[Lea
         fall_back("scan", cause, backend)
     can_checkpoint = torch.is_grad_enabled() and not (is_recording() or private.in_functorch_transform())
     if problem.checkpoint is not None and can_checkpoint and private.has_values(problem.init[0]):
+        from .checkpoint import finish_with_checkpoints
+
         return finish_with_checkpoints(loop, problem.checkpoint)
     return loop.finish()
 
@@ -153,6 +155,8 @@ def explain(
     combine_fn: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, **scan_options: Any
 ) -> Explanation:
     """How `scan` would run this call natively, or why it cannot. The step is called a few times to find out."""
+    from .engine.native import native_step
+
     backend = scan_options.pop("backend", "auto")
     check_backend(backend, _SCAN_BACKENDS)
     problem = Problem(combine_fn, init, xs, **scan_options)

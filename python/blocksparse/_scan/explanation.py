@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from textwrap import indent
+from typing import TYPE_CHECKING
 
-from .engine.native import NativeStep
+if TYPE_CHECKING:
+    from .engine.native import NativeStep
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,7 @@ class Explanation:
         return f"native\n{self._plan}" if self.native else f"plain loop: {self.reason}"
 
 
-def describe(step: NativeStep) -> Explanation:
+def describe(step: "NativeStep") -> Explanation:
     programs, memory = step.programs, step.programs.memory
     parts = ["forward:", indent(programs.forward.plan.describe(1), "  ")]
     if step.recording.seeds:
