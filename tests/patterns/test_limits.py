@@ -38,6 +38,8 @@ def test_narrow_operands_spare_the_wide_ones():
     row = 10**15
     assert (P.strided(1, 2) & P.window(1, 3)).iter_cols(row, TOP) == [row - 2, row]
     assert (P.strided(1, 2) - ~P.window(1, 3)).iter_cols(row, TOP) == [row - 2, row]
+    evens = P.columns(1, range(0, 10**6, 2)) & P.window(1, 0)
+    assert evens.materialize(10**6) == P.from_pairs(1, torch.arange(0, 10**6, 2)[:, None].expand(-1, 2))
     assert P.strided(1, 4).density(10**6) == 0.25
     assert P.dense(1).density(10**6) == (10**6 + 1) / (2 * 10**6)
 
@@ -57,6 +59,7 @@ def test_union_of_thousands():
         lambda: P.dense(1).grid(0, 2**62),
         lambda: P.dense(1).to_block_mask(10**6, causal=True),
         lambda: P.dense(1).materialize(10**6),
+        lambda: (P.random(1, 800, 0) - P.window(1, 2) | P.columns(1, [0])).materialize(10**7),
         lambda: P.window(1, 0).materialize(10**12),
         lambda: P.dense(1).density(10**12),
         lambda: P.full(1).iter_cols(0, 10**12),
@@ -73,6 +76,12 @@ def test_union_of_thousands():
 def test_huge_results_are_refused(call):
     with pytest.raises(PatternError, match="limit"):
         call()
+
+
+def test_wide_operands_do_not_refuse_a_small_result():
+    wide, side = ~P.window(1, 0), 10**4
+    for pattern in (P.full(1) - wide, ~wide, P.dense(1) & ~(wide | P.columns(1, [side]))):
+        assert pattern.materialize(side) == P.window(1, 0).materialize(side)
 
 
 def test_huge_files_are_refused(tmp_path):

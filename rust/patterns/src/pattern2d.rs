@@ -112,11 +112,15 @@ impl Pattern2d {
         }
         // Counting comes first so that too large a square is refused before it takes any memory.
         limits::check("rows of blocks", side, MAX_ENTRIES)?;
-        let mut count = 0;
-        for row in 0..side {
-            count += self.rule.count(row, side)?;
-            limits::check("listed blocks", count, MAX_ENTRIES)?;
-        }
+        let total = |of_row: &dyn Fn(u64) -> Result<u64>| {
+            (0..side).try_fold(0, |count, row| {
+                let count = count + of_row(row)?;
+                limits::check("listed blocks", count, MAX_ENTRIES).map(|()| count)
+            })
+        };
+        // The lower bound refuses most of them ten times as soon.
+        total(&|row| Ok(self.rule.count_bounds(row, side)?.0))?;
+        let count = total(&|row| self.rule.count(row, side))?;
         let mut pairs = Vec::new();
         pairs.try_reserve_exact(count as usize)?;
         self.for_each_row(0..side, side, |row, runs| {

@@ -78,8 +78,28 @@ impl Rule {
     pub(crate) fn count(&self, row: u64, cols: u64) -> Result<u64> {
         match *self.kind() {
             Kind::Strided { stride, offset } => Ok(steps_below(cols, stride, offset)),
+            Kind::Columns(ref columns) => Ok(columns.between(0, cols).len() as u64),
             Kind::Random { per_row, .. } if row < cols => Ok(per_row.min(row + 1)),
             _ => Ok(runs::count(&self.selected(row, runs::first(cols).as_slice())?)),
+        }
+    }
+
+    /// The least and the most that [`Self::count`] can be, without drawing the columns of a `random` operand.
+    pub(crate) fn count_bounds(&self, row: u64, cols: u64) -> Result<(u64, u64)> {
+        let of = |rule: &Rule| rule.count_bounds(row, cols);
+        match self.kind() {
+            Kind::Union(operands) => operands.iter().try_fold((0, 0u64), |(least, most), rule| {
+                of(rule).map(|(low, high)| (low.max(least), most.saturating_add(high).min(cols)))
+            }),
+            Kind::Intersection(operands) => operands.iter().try_fold((cols, cols), |(least, most), rule| {
+                of(rule).map(|(low, high)| (least.saturating_sub(cols - low), high.min(most)))
+            }),
+            Kind::Difference([kept, removed]) => {
+                let (least, most) = of(kept)?;
+                Ok((least.saturating_sub(of(removed)?.1), most))
+            }
+            Kind::Complement(operand) => of(operand).map(|(least, most)| (cols - most, cols - least)),
+            _ => self.count(row, cols).map(|count| (count, count)),
         }
     }
 
