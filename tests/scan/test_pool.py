@@ -1,4 +1,4 @@
-"""Large results live in memory that is used again."""
+"""Large results live in memory that is used again, and the largest are written past the cache."""
 
 import sys
 
@@ -7,6 +7,8 @@ import torch
 
 from blocksparse import scan
 from blocksparse._scan.engine import pool
+
+from .compare import python_loop
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for Linux")
 
@@ -39,3 +41,14 @@ def test_idle_memory_is_bounded():
     assert pool.idle_bytes() == pool.MOST_IDLE_BYTES
     pool.empty((pool.LEAST_BYTES,), torch.float32)
     assert pool.idle_bytes() == 4 * pool.LEAST_BYTES
+
+
+@pytest.mark.parametrize(
+    ("width", "options"), [(256, {}), (273, {"reverse": True}), (256, {"dim": 1, "out_dim": 1})]
+)
+def test_sequences_too_large_for_the_cache(width, options):
+    xs = torch.randn(2100, 8, width).movedim(0, options.get("dim", 0)).contiguous()
+    arguments = (lambda h, x: (0.5 * h + x,) * 2, torch.zeros(8, width), xs)
+    assert torch.equal(
+        scan(*arguments, backend="native", **options)[1], python_loop(*arguments, **options)[1]
+    )

@@ -25,7 +25,7 @@ def _watcher(tensor: Tensor) -> Tensor:
 def in_own_dtypes(run: Run, finals: Leaves, kept: Kept) -> Leaves:
     examples = run.recording.new_carry + run.recording.y
     return [
-        result.to(example.dtype)
+        result if result.dtype == example.dtype else result.to(example.dtype)
         for result, example in zip([*finals, *kept.ys.values()], examples, strict=True)
     ]
 

@@ -213,5 +213,5 @@ class Recording:
 def check_tensor(tensor: Tensor, role: str) -> None:
     if not private.is_plain(tensor):
         raise Declined(f"{role} is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})")
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise Declined(f"{role} is on {tensor.device}")

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use super::lines::Hints;
 use crate::access::{Axis, reach};
 use crate::program::Kind;
 
@@ -75,6 +76,7 @@ type Loop = (usize, isize, isize);
 #[derive(Clone, Debug)]
 pub struct Transfer {
     element: usize,
+    inward: bool,
     /// Outermost first.
     loops: Vec<Loop>,
     reaches: [(isize, isize); 2],
@@ -100,7 +102,7 @@ impl Transfer {
         let extents: Vec<usize> = axes.iter().map(|axis| axis.extent).collect();
         let reaches = [from, to]
             .map(|side| reach(&extents, &axes.iter().map(|axis| axis.strides[side]).collect::<Vec<_>>()));
-        Self { element: kind.bytes(), loops, reaches }
+        Self { element: kind.bytes(), inward, loops, reaches }
     }
 
     /// Panics if either side would leave its memory.
@@ -117,6 +119,10 @@ impl Transfer {
             assert!(low >= 0 && high < (bytes / self.element) as i128, "a copy leaves its array");
         }
         let over_steps = (steps, from.1, to.1);
+        let hints = match self.inward {
+            true => Hints::inward(from.1.wrapping_mul((steps * self.element) as isize)),
+            false => Hints::outward(target.len),
+        };
         // SAFETY: every element of both sides was just found to lie within its memory. The source is borrowed shared
         // and the target was borrowed exclusively, so they do not overlap.
         unsafe {
@@ -125,24 +131,34 @@ impl Transfer {
                 4 => copy(
                     over_steps,
                     &self.loops,
+                    hints,
                     source.cast::<[u8; 4]>().offset(from.0),
                     target.cast::<[u8; 4]>().offset(to.0),
                 ),
                 _ => copy(
                     over_steps,
                     &self.loops,
+                    hints,
                     source.cast::<[u8; 8]>().offset(from.0),
                     target.cast::<[u8; 8]>().offset(to.0),
                 ),
             }
         }
+        hints.finish();
     }
 }
 
 /// # Safety
-/// Every element that the loops reach must be valid to read from `source`, and to write to `target`.
+/// Every element that the loops reach must be valid to read from `source`, and to write to `target`, and the hints
+/// must be finished afterwards.
 #[allow(unsafe_code)]
-unsafe fn copy<T: Copy>((extent, from, to): Loop, inner: &[Loop], source: *const T, target: *mut T) {
+unsafe fn copy<T: Copy>(
+    (extent, from, to): Loop,
+    inner: &[Loop],
+    hints: Hints,
+    source: *const T,
+    target: *mut T,
+) {
     let starts =
         (0..extent as isize).map(|at| (source.wrapping_offset(at * from), target.wrapping_offset(at * to)));
     // SAFETY: each branch touches exactly the elements that the loops reach.
@@ -153,9 +169,8 @@ unsafe fn copy<T: Copy>((extent, from, to): Loop, inner: &[Loop], source: *const
             [(len, 1, 1)] if (from, to) == (len as isize, len as isize) => {
                 target.copy_from_nonoverlapping(source, extent * len)
             }
-            [(len @ 16.., 1, 1)] => {
-                starts.for_each(|(source, target)| target.copy_from_nonoverlapping(source, len))
-            }
+            [(len @ 16.., 1, 1)] => starts
+                .for_each(|(source, target)| hints.copy(source.cast(), target.cast(), len * size_of::<T>())),
             [(len, 0, 1)] => {
                 starts.for_each(|(source, target)| (0..len).for_each(|at| *target.add(at) = *source))
             }
@@ -165,12 +180,15 @@ unsafe fn copy<T: Copy>((extent, from, to): Loop, inner: &[Loop], source: *const
                     copy(
                         (extent, from, to),
                         &[],
+                        hints,
                         source.offset(at * inner_from),
                         target.offset(at * inner_to),
                     );
                 }
             }
-            [next, ref rest @ ..] => starts.for_each(|(source, target)| copy(next, rest, source, target)),
+            [next, ref rest @ ..] => {
+                starts.for_each(|(source, target)| copy(next, rest, hints, source, target))
+            }
         }
     }
 }

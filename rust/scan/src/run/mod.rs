@@ -3,6 +3,7 @@
 mod array;
 mod buffer;
 mod call;
+mod lines;
 mod worker;
 
 use std::ops::Range;
