@@ -1,5 +1,8 @@
 """Random patterns for property tests, each beside a plain definition of its tiles."""
 
+import math
+
+import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -18,6 +21,18 @@ def with_definition(block):
         pattern = P.random(block, per_row, seed)
         return pattern, pattern.is_active
 
+    def boxed(axes):
+        shape, window = [half * 2 + 1 + spare for half, spare in axes], [half * 2 + 1 for half, _ in axes]
+
+        def sees(r, c):
+            if max(r, c) >= math.prod(shape):
+                return False
+            # The box is the `window` coordinates that are nearest to the query's.
+            cells = zip(np.unravel_index(r, shape), np.unravel_index(c, shape), shape, window, strict=True)
+            return all(j in sorted(range(n), key=lambda x: abs(x - i))[:w] for i, j, n, w in cells)
+
+        return P.neighborhood(block, shape, window), sees
+
     leaves = st.one_of(
         st.just((P.dense(block), lambda r, c: c <= r)),
         st.just((P.full(block), lambda r, c: True)),
@@ -32,6 +47,7 @@ def with_definition(block):
         ),
         st.builds(lambda s: (P.segments(block, s), lambda r, c: r // s == c // s), st.integers(1, 5)),
         st.builds(drawn, st.integers(0, 6), small),
+        st.builds(boxed, st.lists(st.tuples(st.integers(0, 1), st.integers(0, 3)), min_size=1, max_size=3)),
     )
 
     def operators(inner):

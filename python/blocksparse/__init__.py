@@ -5,7 +5,7 @@ from ._attention import attention
 from ._backend import FallbackWarning, UnsupportedError
 from ._buffers import BufferDict, BufferList
 from ._loop import Loop, PrevTensorRef
-from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError
+from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError, TopKBlocks
 from ._scan import ScanError, explain, scan
 from ._selection import Mask, combine, m, param_groups, partition
 
@@ -21,6 +21,7 @@ __all__ = [
     "PatternError",
     "PrevTensorRef",
     "ScanError",
+    "TopKBlocks",
     "UnsupportedError",
     "attention",
     "combine",

@@ -116,3 +116,34 @@ def specified_random_row(per_row, seed, row):
 @pytest.mark.parametrize("row", [0, 2, 3, 17, 1000, 2**40, 2**64 - 1])
 def test_random_generator_never_changes(seed, row):
     assert P.random(8, 3, seed).iter_cols(row, 2**64 - 1) == specified_random_row(3, seed, row)
+
+
+def test_a_neighborhood_moves_inward_at_the_edges():
+    pattern = P.neighborhood(1, (4, 5), (3, 3))
+    assert pattern.iter_cols(0, 99) == [0, 1, 2, 5, 6, 7, 10, 11, 12]
+    assert pattern.iter_cols(19, 99) == [7, 8, 9, 12, 13, 14, 17, 18, 19]
+    assert pattern.iter_cols(20, 99) == []
+    assert (
+        pattern.to_json() == '{"block_size":1,"active_pairs":{"neighborhood":{"shape":[4,5],"window":[3,3]}}}'
+    )
+
+
+def test_a_row_of_a_huge_neighborhood_costs_only_the_columns_asked_for():
+    side = 2**21
+    pattern = P.neighborhood(1, (side,) * 3, (side - 1, side - 1, 3))
+    assert pattern.iter_cols(0, side + 2) == [0, 1, 2, side, side + 1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "message"),
+    [
+        ((4, 4), (3,), "shape has 2 axes and window has 1"),
+        ((), (), "1 or more"),
+        ((4, 4), (3, 2), r"window\[1\]=2 must be odd"),
+        ((0,), (1,), r"at most shape\[0\]=0"),
+        ((2**32, 2**32), (1, 1), r"2\*\*64 cells"),
+    ],
+)
+def test_a_window_must_fit_its_grid(shape, window, message):
+    with pytest.raises(ValueError, match=message):
+        P.neighborhood(1, shape, window)

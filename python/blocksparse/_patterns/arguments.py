@@ -76,7 +76,7 @@ def share_of(total: int, density: float) -> int:
 
 def items_of(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes | bytearray) or not _is_iterable(values):
-        raise TypeError(f"{name}={_brief(values)} must be a list or another iterable of block indices")
+        raise TypeError(f"{name}={_brief(values)} must be a list or another iterable of integers")
     try:
         check_count(name, operator.length_hint(values))
     except OverflowError:

@@ -89,6 +89,19 @@ class BlockPattern2d(Pattern[native.Pattern2d]):
         size = whole("block_size", block_size)
         return cls._wrap(native.Pattern2d.random(size, whole("per_row", per_row), whole("seed", seed)))
 
+    @classmethod
+    def neighborhood(
+        cls, block_size: SupportsIndex, shape: Iterable[SupportsIndex], window: Iterable[SupportsIndex]
+    ) -> Self:
+        """The blocks are the cells of a row-major grid of `shape`, and each sees the box `window` around it.
+
+        The sizes of `window` are odd. At an edge the box moves inward. Blocks past the grid are off.
+        """
+        size = whole("block_size", block_size)
+        return cls._wrap(
+            native.Pattern2d.neighborhood(size, index_list("shape", shape), index_list("window", window))
+        )
+
     def __invert__(self) -> Self:
         return self._wrap(self._core.complement())
 

@@ -12,6 +12,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_ENTRIES", limits::MAX_ENTRIES)?;
     module.add_class::<Pattern1d>()?;
     module.add_class::<Pattern2d>()?;
+    module.add_class::<TopK>()?;
+    module.add_function(wrap_pyfunction!(read_time, module)?)?;
     module.add_function(wrap_pyfunction!(read_config, module)?)?;
     module.add_function(wrap_pyfunction!(indent, module)?)
 }
@@ -197,6 +199,15 @@ impl Pattern2d {
     }
 
     #[staticmethod]
+    fn neighborhood(
+        block_size: u64,
+        shape: PyReadonlyArray1<'_, u64>,
+        window: PyReadonlyArray1<'_, u64>,
+    ) -> Result<Self> {
+        Ok(Self::new(block_size, Rule::neighborhood(copy(shape.as_slice()?)?, copy(window.as_slice()?)?)?))
+    }
+
+    #[staticmethod]
     fn from_json(text: &str) -> Result<Self> {
         Ok(Self(json::read_2d(text)?))
     }
@@ -261,10 +272,62 @@ impl Pattern2d {
     }
 }
 
+#[pyclass(frozen, module = "blocksparse._native.patterns")]
+struct TopK(core::TopK);
+
+#[pymethods]
+impl TopK {
+    #[new]
+    fn new(block_size: u64, k: u64, always: Option<&Pattern2d>) -> Result<Self> {
+        Ok(Self(core::TopK::new(block_size, k, always.map(|pattern| &pattern.0))?))
+    }
+
+    #[staticmethod]
+    fn from_json(text: &str) -> Result<Self> {
+        Ok(Self(json::read_top_k(text)?))
+    }
+
+    fn to_json(&self) -> String {
+        json::compact(&self.0)
+    }
+
+    fn block_size(&self) -> u64 {
+        self.0.block_size()
+    }
+
+    fn k(&self) -> u64 {
+        self.0.k()
+    }
+
+    fn always(&self) -> Option<Pattern2d> {
+        self.0.always().map(Pattern2d)
+    }
+}
+
+#[derive(IntoPyObject)]
+enum TimePattern {
+    Fixed(Pattern2d),
+    Chosen(TopK),
+}
+
+impl From<core::TimePattern> for TimePattern {
+    fn from(time: core::TimePattern) -> Self {
+        match time {
+            core::TimePattern::Fixed(pattern) => Self::Fixed(Pattern2d(pattern)),
+            core::TimePattern::Chosen(top) => Self::Chosen(TopK(top)),
+        }
+    }
+}
+
 #[pyfunction]
-fn read_config(text: &str) -> Result<(Pattern1d, Pattern2d)> {
+fn read_time(text: &str) -> Result<TimePattern> {
+    Ok(json::read_time(text)?.into())
+}
+
+#[pyfunction]
+fn read_config(text: &str) -> Result<(Pattern1d, TimePattern)> {
     let (latent, time) = json::read_config(text)?;
-    Ok((Pattern1d(latent), Pattern2d(time)))
+    Ok((Pattern1d(latent), time.into()))
 }
 
 #[pyfunction]

@@ -41,6 +41,10 @@ impl Display for Rule {
             Kind::Strided { stride, offset } => write!(f, "strided(stride={stride}, offset={offset})"),
             Kind::Segments { size } => write!(f, "segments(size={size})"),
             Kind::Random { per_row, seed } => write!(f, "random(per_row={per_row}, seed={seed})"),
+            Kind::Neighborhood(grid) => {
+                indices(f, "neighborhood(shape=[", &grid.shape, "], ")?;
+                indices(f, "window=[", &grid.window, "])")
+            }
             Kind::Union(operands) => join(f, operands, " | ", operand),
             Kind::Intersection(operands) => join(f, operands, " & ", operand),
             Kind::Difference(operands) => join(f, operands, " - ", operand),

@@ -11,6 +11,12 @@ pub enum Error {
     Zero(&'static str),
     #[error("offset={offset} must be less than stride={stride}")]
     OffsetPastStride { offset: u64, stride: u64 },
+    #[error("shape has {shape} axes and window has {window}; give both the same number, 1 or more")]
+    AxesDiffer { shape: usize, window: usize },
+    #[error("window[{axis}]={window} must be odd, and at most shape[{axis}]={size}")]
+    WindowDoesNotFit { axis: usize, window: u64, size: u64 },
+    #[error("shape has 2**64 cells or more; use a smaller grid")]
+    GridTooLarge,
     #[error("block_size={0} and block_size={1} differ; make both patterns with one block size")]
     BlockSizesDiffer(u64, u64),
     #[error(

@@ -19,6 +19,7 @@ mod display;
 mod error;
 pub mod json;
 pub mod limits;
+mod neighborhood;
 mod pattern1d;
 mod pattern2d;
 mod rule;
@@ -26,12 +27,14 @@ mod runs;
 mod select;
 mod shuffle;
 mod sorted;
+mod top_k;
 
 pub use error::{Error, Result};
 pub use pattern1d::Pattern1d;
 pub use pattern2d::{Layout, Pattern2d};
 pub use rule::{Pair, Rule};
 pub use runs::Run;
+pub use top_k::{TimePattern, TopK};
 
 /// A way to make one set from two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

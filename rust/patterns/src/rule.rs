@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 
 use crate::limits::{self, MAX_DEPTH, MAX_ENTRIES, MAX_RULES};
+use crate::neighborhood::Neighborhood;
 use crate::shuffle::Shuffle;
 use crate::sorted::Sorted;
 use crate::{Error, Operator, Result};
@@ -46,6 +47,7 @@ pub(crate) enum Kind {
         per_row: u64,
         seed: u64,
     },
+    Neighborhood(Neighborhood),
     /// Not empty, and no operand is a union.
     Union(Vec<Rule>),
     /// Not empty, and no operand is an intersection.
@@ -126,6 +128,10 @@ impl Rule {
         Self::leaf(Kind::Random { per_row, seed })
     }
 
+    pub fn neighborhood(shape: Vec<u64>, window: Vec<u64>) -> Result<Self> {
+        Ok(Self::leaf(Kind::Neighborhood(Neighborhood::new(shape, window)?)))
+    }
+
     pub fn union(operands: &[Rule]) -> Result<Self> {
         Self::branch(Kind::Union(flatten(operands, |kind| matches!(kind, Kind::Union(_)))))
     }
@@ -170,6 +176,7 @@ impl Rule {
             Kind::Strided { stride, offset } => col % stride == *offset,
             Kind::Segments { size } => row / size == col / size,
             Kind::Random { per_row, seed } => col <= row && Shuffle::new(*seed, row).place_of(col) < *per_row,
+            Kind::Neighborhood(grid) => grid.contains(row, col),
             Kind::Union(operands) => operands.iter().any(on),
             Kind::Intersection(operands) => operands.iter().all(on),
             Kind::Difference([kept, removed]) => on(kept) && !on(removed),
@@ -181,6 +188,7 @@ impl Rule {
         match self.kind() {
             Kind::Pairs(pairs) => pairs.items().as_flattened().iter().max().copied(),
             Kind::Columns(indices) | Kind::Rows(indices) => indices.items().last().copied(),
+            Kind::Neighborhood(grid) => Some(grid.cells - 1),
             kind => kind.operands().iter().filter_map(Rule::largest_index).max(),
         }
     }
@@ -198,6 +206,7 @@ impl Rule {
             Kind::Pairs(pairs) => (pairs.items().len(), false),
             Kind::Rows(rows) => (rows.items().len(), false),
             Kind::Columns(columns) => (columns.items().len(), true),
+            Kind::Neighborhood(grid) => (grid.shape.len(), true),
             Kind::Strided { .. } | Kind::Random { .. } => (0, true),
             _ => (0, false),
         };

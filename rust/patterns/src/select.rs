@@ -53,6 +53,7 @@ impl Rule {
                 clip(0..past_diagonal, within, &mut candidates);
                 draw(&Shuffle::new(seed, row), per_row, &candidates, out)?;
             }
+            Kind::Neighborhood(ref grid) => grid.select(row, within, out)?,
             Kind::Union(ref operands) => unite(operands, row, within, out)?,
             Kind::Intersection(ref operands) => {
                 let of_kind =

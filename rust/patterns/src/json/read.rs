@@ -8,7 +8,8 @@ use super::ReadError;
 use super::values::{Any, Indices, Keys, PairVisitor, Whole, collect};
 use crate::limits::MAX_DEPTH;
 use crate::rule::Cost;
-use crate::{Pattern1d, Pattern2d, Rule};
+use crate::top_k::Choice;
+use crate::{Pattern1d, Pattern2d, Rule, TimePattern, TopK};
 
 /// In a longer text an error has only its line and column: finding the field's path would take seconds.
 const MOST_TRACKED_BYTES: usize = 32 << 20;
@@ -18,11 +19,31 @@ pub fn read_1d(text: &str) -> Result<Pattern1d, ReadError> {
 }
 
 pub fn read_2d(text: &str) -> Result<Pattern2d, ReadError> {
-    read(text, Pattern2dVisitor)
+    read(
+        text,
+        TimeVisitor(|time| match time {
+            TimePattern::Fixed(pattern) => Ok(pattern),
+            TimePattern::Chosen(_) => Err(r#"this is a "top_k" pattern; read it with TopKBlocks"#),
+        }),
+    )
+}
+
+pub fn read_top_k(text: &str) -> Result<TopK, ReadError> {
+    read(
+        text,
+        TimeVisitor(|time| match time {
+            TimePattern::Chosen(top) => Ok(top),
+            TimePattern::Fixed(_) => Err(r#"this is not a "top_k" pattern; read it with BlockPattern2d"#),
+        }),
+    )
+}
+
+pub fn read_time(text: &str) -> Result<TimePattern, ReadError> {
+    read(text, TimeVisitor(Ok))
 }
 
 /// The latent pattern and the time pattern of a config.
-pub fn read_config(text: &str) -> Result<(Pattern1d, Pattern2d), ReadError> {
+pub fn read_config(text: &str) -> Result<(Pattern1d, TimePattern), ReadError> {
     read(text, ConfigVisitor)
 }
 
@@ -49,7 +70,7 @@ fn read<'de, V: Visitor<'de> + Copy>(text: &'de str, visitor: V) -> Result<V::Va
 struct ConfigVisitor;
 
 impl<'de> Visitor<'de> for ConfigVisitor {
-    type Value = (Pattern1d, Pattern2d);
+    type Value = (Pattern1d, TimePattern);
 
     fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(r#"an object with the keys "latent" and "time""#)
@@ -60,7 +81,7 @@ impl<'de> Visitor<'de> for ConfigVisitor {
         while let Some(key) = keys.next(&mut object)? {
             match key {
                 "latent" => latent = Some(object.next_value_seed(Any(Pattern1dVisitor))?),
-                _ => time = Some(object.next_value_seed(Any(Pattern2dVisitor))?),
+                _ => time = Some(object.next_value_seed(Any(TimeVisitor(Ok)))?),
             }
         }
         Ok((keys.required("latent", latent)?, keys.required("time", time)?))
@@ -91,26 +112,92 @@ impl<'de> Visitor<'de> for Pattern1dVisitor {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Pattern2dVisitor;
+/// Reads either kind of 2-D pattern. The function may then refuse one of them.
+struct TimeVisitor<T>(fn(TimePattern) -> Result<T, &'static str>);
 
-impl<'de> Visitor<'de> for Pattern2dVisitor {
-    type Value = Pattern2d;
+impl<T> Clone for TimeVisitor<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for TimeVisitor<T> {}
+
+impl<'de, T> Visitor<'de> for TimeVisitor<T> {
+    type Value = T;
 
     fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(r#"an object with the keys "block_size" and "active_pairs""#)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Pattern2d, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<T, A::Error> {
         let (mut keys, mut size, mut rule) = (Keys::new(&["block_size", "active_pairs"]), None, None);
         while let Some(key) = keys.next(&mut object)? {
             match key {
                 "block_size" => size = Some(object.next_value()?),
-                _ => rule = Some(object.next_value_seed(Any(RuleVisitor { depth: 0 }))?),
+                _ => rule = Some(object.next_value_seed(Any(TopVisitor))?),
             }
         }
         let Whole(size) = keys.required("block_size", size)?;
-        Ok(Pattern2d::new(size, keys.optional("active_pairs", rule, Rule::dense())?))
+        let time = match keys.optional("active_pairs", rule, Top::Rule(Rule::dense()))? {
+            Top::Rule(rule) => TimePattern::Fixed(Pattern2d::new(size, rule)),
+            Top::Choice(choice) => TimePattern::Chosen(TopK::of(size, choice)),
+        };
+        self.0(time).map_err(Error::custom)
+    }
+}
+
+/// The value of "active_pairs", which is the only place for "top_k".
+enum Top {
+    Rule(Rule),
+    Choice(Choice),
+}
+
+const OUTERMOST: RuleVisitor = RuleVisitor { depth: 0 };
+
+struct TopVisitor;
+
+impl<'de> Visitor<'de> for TopVisitor {
+    type Value = Top;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        OUTERMOST.expecting(f)
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Top, E> {
+        OUTERMOST.visit_unit().map(Top::Rule)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Top, A::Error> {
+        OUTERMOST.visit_seq(list).map(Top::Rule)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Top, A::Error> {
+        one_rule(object, |name, object| match name {
+            "top_k" => object.next_value_seed(Any(ChoiceVisitor)).map(Top::Choice),
+            _ => OUTERMOST.named(name, object).map(Top::Rule),
+        })
+    }
+}
+
+struct ChoiceVisitor;
+
+impl<'de> Visitor<'de> for ChoiceVisitor {
+    type Value = Choice;
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"the object {"k": ..., "always": ...}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Choice, A::Error> {
+        let (mut keys, mut k, mut always) = (Keys::new(&["k", "always"]), None, None);
+        while let Some(key) = keys.next(&mut object)? {
+            match key {
+                "k" => k = Some(object.next_value::<Whole>()?.0),
+                _ => always = Some(Some(object.next_value_seed(Any(OUTERMOST))?)),
+            }
+        }
+        Ok(Choice { k: keys.required("k", k)?, always: keys.optional("always", always, None)? })
     }
 }
 
@@ -122,10 +209,12 @@ const RULES: &[&str] = &[
     "strided",
     "segments",
     "random",
+    "neighborhood",
     "union",
     "intersection",
     "difference",
     "complement",
+    "top_k",
 ];
 
 #[derive(Clone, Copy)]
@@ -149,18 +238,26 @@ impl<'de> Visitor<'de> for RuleVisitor {
         Rule::pairs(collect(|| list.next_element_seed(Any(PairVisitor)))?).map_err(Error::custom)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Rule, A::Error> {
-        let mut keys = Keys::new(RULES);
-        let Some(name) = keys.next(&mut object)? else {
-            return Err(keys.missing(&format!("a rule: one of {}", RULES.join(", "))));
-        };
-        let rule = self.named(name, &mut object)?;
-        match keys.next(&mut object)? {
-            None => Ok(rule),
-            Some(other) => Err(Error::custom(format!(
-                r#"two rules, {name:?} and {other:?}, in one object; list them under "union" or "intersection""#
-            ))),
-        }
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Rule, A::Error> {
+        one_rule(object, |name, object| self.named(name, object))
+    }
+}
+
+/// Reads an object that has the name of exactly one rule.
+fn one_rule<'de, A: MapAccess<'de>, T>(
+    mut object: A,
+    value: impl FnOnce(&str, &mut A) -> Result<T, A::Error>,
+) -> Result<T, A::Error> {
+    let mut keys = Keys::new(RULES);
+    let Some(name) = keys.next(&mut object)? else {
+        return Err(keys.missing(&format!("a rule: one of {}", RULES.join(", "))));
+    };
+    let rule = value(name, &mut object)?;
+    match keys.next(&mut object)? {
+        None => Ok(rule),
+        Some(other) => Err(Error::custom(format!(
+            r#"two rules, {name:?} and {other:?}, in one object; list them under "union" or "intersection""#
+        ))),
     }
 }
 
@@ -181,6 +278,15 @@ impl RuleVisitor {
             "segments" => arguments(&["size"], 1).map(|[size, _]| Rule::segments(size))?,
             "random" => {
                 arguments(&["per_row", "seed"], 2).map(|[count, seed]| Ok(Rule::random(count, seed)))?
+            }
+            "neighborhood" => {
+                let (shape, window) = object.next_value_seed(Any(GridVisitor))?;
+                Rule::neighborhood(shape, window)
+            }
+            "top_k" => {
+                return Err(Error::custom(
+                    r#""top_k" is allowed only at the top of a pattern; put the other rules in its "always""#,
+                ));
             }
             "columns" => Rule::columns(object.next_value::<Indices>()?.0),
             "rows" => Rule::rows(object.next_value::<Indices>()?.0),
@@ -217,6 +323,26 @@ impl<'de> Visitor<'de> for OperandsVisitor {
             operands.push(operand);
         }
         Ok(operands)
+    }
+}
+
+/// The shape and the window of a neighborhood.
+struct GridVisitor;
+
+impl<'de> Visitor<'de> for GridVisitor {
+    type Value = (Vec<u64>, Vec<u64>);
+
+    fn expecting(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"the object {"shape": [...], "window": [...]}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+        let (mut keys, mut shape, mut window) = (Keys::new(&["shape", "window"]), None, None);
+        while let Some(key) = keys.next(&mut object)? {
+            let sizes = if key == "shape" { &mut shape } else { &mut window };
+            *sizes = Some(object.next_value::<Indices>()?.0);
+        }
+        Ok((keys.required("shape", shape)?, keys.required("window", window)?))
     }
 }
 
