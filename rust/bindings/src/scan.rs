@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use blocksparse_scan::{Array, ArrayMut, Call, Error, Kind, Program, Segments};
+use blocksparse_scan::{Arguments, Array, ArrayMut, DType, Error, Program, Segments};
 use numpy::{PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyArithmeticError, PyKeyboardInterrupt, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
@@ -15,7 +15,7 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 fn to_python(error: Error) -> PyErr {
     match error {
-        Error::Program(_) | Error::Call(_) => PyValueError::new_err(error.to_string()),
+        Error::Program(_) | Error::Arguments(_) => PyValueError::new_err(error.to_string()),
         Error::Fault(_) => PyArithmeticError::new_err(error.to_string()),
         Error::Memory(_) => PyMemoryError::new_err(error.to_string()),
         Error::Interrupted => PyKeyboardInterrupt::new_err(()),
@@ -37,14 +37,14 @@ enum Output<'py> {
 }
 
 fn input<'a, T: numpy::Element + bytemuck::Pod>(
-    kind: Kind,
+    dtype: DType,
     array: &'a PyReadonlyArrayDyn<T>,
 ) -> PyResult<Array<'a>> {
-    strided(array).map(|(data, strides)| Array::new(kind, data, array.shape(), &strides))
+    strided(array).map(|(data, strides)| Array::new(dtype, data, array.shape(), &strides))
 }
 
 fn output<'a, T: numpy::Element + bytemuck::Pod>(
-    kind: Kind,
+    dtype: DType,
     array: &'a mut PyReadwriteArrayDyn<T>,
     time: usize,
 ) -> PyResult<ArrayMut<'a>> {
@@ -52,14 +52,14 @@ fn output<'a, T: numpy::Element + bytemuck::Pod>(
     if !array.is_c_contiguous() {
         return Err(PyValueError::new_err("an output of the scan engine must be row-major"));
     }
-    Ok(ArrayMut::new(kind, array.as_slice_mut()?, &shape, time))
+    Ok(ArrayMut::new(dtype, array.as_slice_mut()?, &shape, time))
 }
 
 fn inputs<'a>(arrays: &'a [Input]) -> PyResult<Vec<Array<'a>>> {
     let convert = |array: &'a Input| match array {
-        Input::F32(array) => input(Kind::F32, array),
-        Input::F64(array) => input(Kind::F64, array),
-        Input::I64(array) => input(Kind::I64, array),
+        Input::F32(array) => input(DType::F32, array),
+        Input::F64(array) => input(DType::F64, array),
+        Input::I64(array) => input(DType::I64, array),
     };
     arrays.iter().map(convert).collect()
 }
@@ -67,9 +67,9 @@ fn inputs<'a>(arrays: &'a [Input]) -> PyResult<Vec<Array<'a>>> {
 /// `times` holds the time axis of the first arrays; that of the others is 0.
 fn outputs<'a>(arrays: &'a mut [Output], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
     let convert = |(array, &time): (&'a mut Output, &usize)| match array {
-        Output::F32(array) => output(Kind::F32, array, time),
-        Output::F64(array) => output(Kind::F64, array, time),
-        Output::I64(array) => output(Kind::I64, array, time),
+        Output::F32(array) => output(DType::F32, array, time),
+        Output::F64(array) => output(DType::F64, array, time),
+        Output::I64(array) => output(DType::I64, array, time),
     };
     arrays.iter_mut().zip(times.iter().chain(std::iter::repeat(&0))).map(convert).collect()
 }
@@ -134,7 +134,7 @@ impl Plan {
     ) -> PyResult<()> {
         let state = Mutex::new((Instant::now(), None));
         let signals = Signals { caller: std::thread::current().id(), state, raised: AtomicBool::new(false) };
-        let call = Call {
+        let mut arguments = Arguments {
             length,
             steps: steps.0..steps.1,
             reverse,
@@ -148,7 +148,7 @@ impl Plan {
             sums: outputs(&mut sums, &[])?,
             is_interrupted: &|| signals.poll(),
         };
-        let outcome = without_gil(py, || self.0.run(&call, executor()))?;
+        let outcome = without_gil(py, || self.0.run(&mut arguments, executor()))?;
         let raised = signals.state.lock().ok().and_then(|mut state| state.1.take());
         raised.map_or(outcome.map_err(to_python), Err)
     }

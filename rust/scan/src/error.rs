@@ -4,7 +4,7 @@ pub enum Error {
     #[error("invalid program: {0}")]
     Program(String),
     #[error("the arrays do not fit the program: {0}")]
-    Call(String),
+    Arguments(String),
     /// The data made an operation fail, as it would in torch.
     #[error("{0}")]
     Fault(&'static str),

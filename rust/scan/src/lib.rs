@@ -24,16 +24,11 @@
 //! Kernels touch nothing but their arenas: the caller's arrays are copied in and out a chunk at a time. That is what
 //! lets one plan serve any length and any strides, and lets every address be checked before anything runs.
 
-mod access;
+mod analysis;
+mod cpu;
 mod error;
-#[cfg_attr(not(all(unix, target_arch = "x86_64")), path = "jit/absent.rs")]
-mod jit;
-mod kernel;
-mod plan;
-mod program;
-mod run;
+mod ir;
 
+pub use cpu::{Arguments, Array, ArrayMut, Plan, Segments};
 pub use error::Error;
-pub use plan::Plan;
-pub use program::{Kind, Program};
-pub use run::{Array, ArrayMut, Call, Segments};
+pub use ir::{DType, Program};

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use blocksparse_scan::{Array, ArrayMut, Call, Error, Kind, Plan, Program, Segments};
+use blocksparse_scan::{Arguments, Array, ArrayMut, DType, Error, Plan, Program, Segments};
 use blocksparse_simd::{InstructionSet, ScopedThreads};
 use serde_json::Value;
 
@@ -36,17 +36,17 @@ impl Tensor {
 
     fn input(&self) -> Array<'_> {
         match &self.0 {
-            Data::F32(data) => Array::new(Kind::F32, data, &self.1, &dense(&self.1)),
-            Data::F64(data) => Array::new(Kind::F64, data, &self.1, &dense(&self.1)),
-            Data::I64(data) => Array::new(Kind::I64, data, &self.1, &dense(&self.1)),
+            Data::F32(data) => Array::new(DType::F32, data, &self.1, &dense(&self.1)),
+            Data::F64(data) => Array::new(DType::F64, data, &self.1, &dense(&self.1)),
+            Data::I64(data) => Array::new(DType::I64, data, &self.1, &dense(&self.1)),
         }
     }
 
     fn output(&mut self) -> ArrayMut<'_> {
         match &mut self.0 {
-            Data::F32(data) => ArrayMut::new(Kind::F32, data, &self.1, 0),
-            Data::F64(data) => ArrayMut::new(Kind::F64, data, &self.1, 0),
-            Data::I64(data) => ArrayMut::new(Kind::I64, data, &self.1, 0),
+            Data::F32(data) => ArrayMut::new(DType::F32, data, &self.1, 0),
+            Data::F64(data) => ArrayMut::new(DType::F64, data, &self.1, 0),
+            Data::I64(data) => ArrayMut::new(DType::I64, data, &self.1, 0),
         }
     }
 
@@ -96,7 +96,7 @@ pub fn run(
         (each("slices", &|id| given(id, Some(length))), each("constants", &|id| given(id, None)));
     let (mut stacks, mut sums) =
         (each("stacks", &|id| blank(id, Some(length))), each("sums", &|id| blank(id, None)));
-    let call = Call {
+    let mut arguments = Arguments {
         length,
         steps: 0..length,
         reverse: false,
@@ -110,6 +110,6 @@ pub fn run(
         sums: sums.iter_mut().map(Tensor::output).collect(),
         is_interrupted: &|| false,
     };
-    plan.run(&call, &ScopedThreads(2))?;
+    plan.run(&mut arguments, &ScopedThreads(2))?;
     Ok(finals.iter().chain(&stacks).chain(&sums).map(Tensor::values).collect())
 }

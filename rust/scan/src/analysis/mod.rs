@@ -1,0 +1,7 @@
+//! What is true of a program on any machine: what leaves the loop, which rows never meet, and what fuses.
+
+pub mod fuse;
+pub mod hoist;
+pub mod instruction;
+pub mod rows;
+pub mod stage;

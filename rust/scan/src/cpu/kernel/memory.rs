@@ -1,0 +1,109 @@
+//! The memory that a kernel works in.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::product::Packs;
+use super::{Instruction, Operand, Space};
+use crate::error::{Error, Result};
+use crate::ir::access::reach;
+
+/// Room that a thread keeps from one kernel to the next.
+#[derive(Default)]
+pub struct Scratch {
+    pub words: Vec<u64>,
+    pub offsets: Vec<isize>,
+    pub single: blocksparse_simd::Scratch<f32>,
+    pub double: blocksparse_simd::Scratch<f64>,
+}
+
+/// Both arenas start on a multiple of 8 bytes.
+pub struct Memory<'a> {
+    pub local: &'a mut [u8],
+    pub shared: &'a [u8],
+    pub packs: &'a Packs,
+    pub scratch: &'a mut Scratch,
+}
+
+/// What kernels may touch: arenas of so many bytes, at slots below `slots`.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    pub local: usize,
+    pub shared: usize,
+    pub slots: usize,
+}
+
+impl Bounds {
+    /// Compiled code checks nothing as it runs, so this is what makes it safe.
+    pub fn check(&self, instruction: &Instruction) -> Result<()> {
+        let fits = |operand: &Operand| {
+            let (low, high) = reach(&instruction.domain, &operand.strides);
+            let last = operand.offset + high + operand.step * (self.slots as isize - 1);
+            let bytes = if operand.space == Space::Local { self.local } else { self.shared };
+            operand.step >= 0
+                && operand.offset + low >= 0
+                && last < (bytes / operand.dtype.bytes()) as isize
+                && !(operand.written && operand.space == Space::Shared)
+        };
+        match instruction.operands.iter().all(fits) {
+            true => Ok(()),
+            false => Err(Error::Program(format!("the planned kernel {instruction} leaves its arena"))),
+        }
+    }
+}
+
+/// The stretch of an arena that an operand covers.
+#[derive(Clone, Debug)]
+pub struct Span {
+    space: Space,
+    bytes: Range<usize>,
+    bytes_per_step: usize,
+    /// The index, within the stretch, of the domain's first point.
+    pub origin: isize,
+}
+
+impl Span {
+    pub fn of_operands(instruction: &Instruction) -> Vec<Self> {
+        let span = |operand: &Operand| {
+            let ((low, high), size) = (reach(&instruction.domain, &operand.strides), operand.dtype.bytes());
+            let bytes = (operand.offset + low) as usize * size..(operand.offset + high + 1) as usize * size;
+            Self { space: operand.space, bytes, bytes_per_step: operand.step as usize * size, origin: -low }
+        };
+        instruction.operands.iter().map(span).collect()
+    }
+
+    fn at(&self, slot: usize) -> Range<usize> {
+        self.bytes.start + slot * self.bytes_per_step..self.bytes.end + slot * self.bytes_per_step
+    }
+}
+
+/// All memory but the stretch that is being written.
+pub struct Readable<'a> {
+    below: &'a [u8],
+    above: &'a [u8],
+    above_start: usize,
+    shared: &'a [u8],
+    slot: usize,
+}
+
+impl<'a> Readable<'a> {
+    pub fn get<T: Pod>(&self, span: &Span) -> &'a [T] {
+        let bytes = span.at(self.slot);
+        cast_slice(match span.space {
+            Space::Shared => &self.shared[bytes],
+            Space::Local if bytes.start < self.above_start => &self.below[bytes],
+            Space::Local => &self.above[bytes.start - self.above_start..bytes.end - self.above_start],
+        })
+    }
+}
+
+impl Memory<'_> {
+    pub fn split<T: Pod>(&mut self, written: &Span, slot: usize) -> (&mut [T], Readable<'_>, &mut Scratch) {
+        let bytes = written.at(slot);
+        let (rest, above) = self.local.split_at_mut(bytes.end);
+        let (below, target) = rest.split_at_mut(bytes.start);
+        let readable = Readable { below, above, above_start: bytes.end, shared: self.shared, slot };
+        (cast_slice_mut(target), readable, self.scratch)
+    }
+}

@@ -1,0 +1,141 @@
+//! Kernels in the order that they run, with the arena that they work in.
+
+use std::collections::HashMap;
+
+use super::arena::{Needs, Place, Role, locate};
+use super::tile::{Excerpt, Layout, Tile, Window};
+use crate::analysis::fuse::{Staged, fuse};
+use crate::analysis::hoist::{Body, Outer};
+use crate::analysis::stage::{Stage, assign};
+use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, Sequence, prefers_product};
+use crate::error::{Error, Result};
+use crate::ir::{Node, NodeId, Op};
+
+/// What a chunk may take of the L2 cache, unless products ask for more depth.
+const CHUNK_BYTES: usize = 64 << 10;
+const MOST_CHUNK_BYTES: usize = 8 << 20;
+const LONGEST_CHUNK: usize = 256;
+/// The rows of all the steps in a chunk that make a batched product efficient.
+const PRODUCT_DEPTH: usize = 128;
+/// No machine has this much, and offsets below it cannot overflow.
+const MOST_ARENA_BYTES: usize = 1 << 46;
+
+pub struct Schedule {
+    pub places: Vec<Place>,
+    pub bytes: usize,
+    /// The most steps that the arena has slots for.
+    pub capacity: usize,
+    pub packing: Packing,
+    /// For each stage, kernels that do so many steps at once, most first and ending with 1.
+    sequences: Vec<Vec<(usize, Sequence)>>,
+    pub instructions: Vec<(Stage, Instruction)>,
+}
+
+/// The arena outside the loop, as the body sees it.
+#[derive(Clone, Copy, Default)]
+struct Shared<'a> {
+    places: &'a [Place],
+    bytes: usize,
+}
+
+impl Schedule {
+    fn new(
+        nodes: &[Node],
+        needs: &Needs,
+        mut instructions: Vec<(Stage, Instruction)>,
+        [capacity, batch]: [usize; 2],
+        shared: Shared,
+        use_compiler: bool,
+    ) -> Result<Self> {
+        let (places, bytes) = needs.place(capacity);
+        if bytes > MOST_ARENA_BYTES {
+            return Err(Error::Memory(bytes));
+        }
+        instructions.iter_mut().for_each(|(_, each)| locate(each, nodes, &places, shared.places));
+        let mut packing = Packing::default();
+        let mut compile = |stage: Stage| {
+            let longest = if stage.is_batched() { batch.min(capacity) } else { 1 };
+            let lengths =
+                std::iter::successors(Some(longest), |&steps| (steps > 1).then(|| steps.div_ceil(4)));
+            let sequence = |steps: usize| {
+                let own =
+                    instructions.iter().filter(|(of, _)| *of == stage).map(|(_, each)| each.batched(steps));
+                let bounds = Bounds { local: bytes, shared: shared.bytes, slots: capacity + 1 - steps };
+                Ok((steps, Sequence::new(own.collect(), bounds, &mut packing, use_compiler)?))
+            };
+            lengths.map(sequence).collect::<Result<Vec<_>>>()
+        };
+        let sequences = Stage::ALL.into_iter().map(&mut compile).collect::<Result<_>>()?;
+        Ok(Self { places, bytes, capacity, packing, sequences, instructions })
+    }
+
+    pub fn outside_loop(outer: &Outer, body: &Body, use_compiler: bool) -> Result<Self> {
+        let mut roles = vec![Role::Temporary; outer.nodes.len()];
+        let read_by_body = body.nodes.iter().filter_map(|node| node.outer);
+        let inputs = (0..outer.nodes.len()).filter(|&id| outer.nodes[id].statements.is_empty());
+        read_by_body.chain(inputs).chain(outer.sums.iter().copied()).for_each(|id| roles[id] = Role::Lasting);
+        let kept: Vec<bool> = roles.iter().map(|&role| role != Role::Temporary).collect();
+        let instructions = fuse(&Staged {
+            nodes: &outer.nodes,
+            stages: &outer.stages,
+            kept: &kept,
+            totals: &[],
+            prefers_product,
+        });
+        let needs = Needs::new(&outer.nodes, &roles, &[], &instructions);
+        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), use_compiler)
+    }
+
+    pub fn sequences(&self, stage: Stage) -> &[(usize, Sequence)] {
+        &self.sequences[stage as usize]
+    }
+}
+
+/// Everything needed to take a tile of rows through time.
+pub struct TileSchedule {
+    pub schedule: Schedule,
+    pub layout: Layout,
+    pub windows: HashMap<NodeId, Window>,
+    pub excerpts: Vec<Excerpt>,
+    /// The size in bytes of each node.
+    pub sizes: Vec<usize>,
+}
+
+impl TileSchedule {
+    /// `segment` is the most steps that one replay covers, if there is any replay.
+    pub fn new(
+        tile: Tile,
+        rows: usize,
+        segment: Option<usize>,
+        outer: &Schedule,
+        use_compiler: bool,
+    ) -> Result<Self> {
+        let Tile { body, layout, windows, excerpts } = tile;
+        let mut roles = vec![Role::Temporary; body.nodes.len()];
+        body.ports().chain(excerpts.iter().map(|each| each.node)).for_each(|id| roles[id] = Role::Lasting);
+        body.slices.iter().flatten().chain(&body.stacks).for_each(|&id| roles[id] = Role::Streamed);
+        let kept: Vec<bool> = roles.iter().map(|&role| role != Role::Temporary).collect();
+        let stages = assign(&body, prefers_product);
+        let instructions = fuse(&Staged {
+            nodes: &body.nodes,
+            stages: &stages,
+            kept: &kept,
+            totals: &body.totals,
+            prefers_product,
+        });
+        let needs = Needs::new(&body.nodes, &roles, &body.carries, &instructions);
+
+        let steps_within = |bytes: usize| bytes / needs.bytes_per_step().max(1);
+        let batches_products = instructions
+            .iter()
+            .any(|(stage, each)| stage.is_batched() && matches!(each.action, Action::Alone(Op::Dot { .. })));
+        let for_products = if batches_products { PRODUCT_DEPTH.div_ceil(rows) } else { 1 };
+        let batch = steps_within(CHUNK_BYTES).max(for_products.min(steps_within(MOST_CHUNK_BYTES)));
+        let batch = 1 << batch.clamp(2, LONGEST_CHUNK).ilog2();
+
+        let shared = Shared { places: &outer.places, bytes: outer.bytes };
+        let lengths = [segment.unwrap_or(batch), batch];
+        let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, use_compiler)?;
+        Ok(Self { schedule, layout, windows, excerpts, sizes: body.nodes.iter().map(Node::bytes).collect() })
+    }
+}

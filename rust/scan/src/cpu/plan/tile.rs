@@ -1,0 +1,209 @@
+//! Cuts the body down to a few rows, and says how its ports line up with the whole arrays.
+
+use std::collections::HashMap;
+
+use crate::analysis::hoist::Body;
+use crate::analysis::rows::Split;
+use crate::cpu::kernel::{axes_of, vector_axis};
+use crate::ir::access::{Access, Axis, coalesce, volume};
+use crate::ir::{Node, NodeId, Read, Statement};
+
+/// Where the rows go in a tile's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// Where they are in the whole arrays.
+    Natural,
+    /// Innermost, so that the vector lanes hold different rows. For rows of a few numbers.
+    RowsInLanes,
+}
+
+/// How a buffer of the tile lines up with a whole array.
+#[derive(Clone, Debug, Default)]
+pub struct Window {
+    /// Of each loop: its extent, its stride in the tile, and the axis of the array with the indices that it skips.
+    loops: Vec<(usize, isize, usize, usize)>,
+    /// The axis of the array that holds the rows, and how many of its indices make one.
+    rows: Option<(usize, usize)>,
+}
+
+impl Window {
+    pub fn whole(shape: &[usize]) -> Self {
+        let strides = Access::dense(shape).strides;
+        Self {
+            loops: (0..shape.len()).map(|axis| (shape[axis], strides[axis], axis, 1)).collect(),
+            rows: None,
+        }
+    }
+
+    pub fn is_split(&self) -> bool {
+        self.rows.is_some()
+    }
+
+    /// For an array of these `strides`: the offset of the tile that starts at `row`, and loops whose two strides are
+    /// those of the array and of the tile.
+    pub fn onto(&self, strides: &[isize], row: usize) -> (isize, Vec<Axis>) {
+        let axes = self.loops.iter().map(|&(extent, local, axis, skip)| Axis {
+            extent,
+            strides: vec![strides[axis] * skip as isize, local],
+        });
+        let offset = self.rows.map_or(0, |(axis, skip)| strides[axis] * (skip * row) as isize);
+        (offset, coalesce(axes.collect()))
+    }
+}
+
+/// The tile's own copy of its rows of a value from outside the loop.
+#[derive(Clone, Debug)]
+pub struct Excerpt {
+    pub node: NodeId,
+    /// Of a node of the outer graph.
+    pub source: Read,
+    pub window: Window,
+}
+
+pub struct Tile {
+    pub body: Body,
+    pub layout: Layout,
+    pub windows: HashMap<NodeId, Window>,
+    pub excerpts: Vec<Excerpt>,
+}
+
+struct Cutter<'a> {
+    body: &'a Body,
+    split: &'a Split,
+    rows: usize,
+    layout: Layout,
+    excerpts: Vec<Excerpt>,
+    excerpt_nodes: Vec<Node>,
+    known_excerpts: HashMap<(Read, Vec<usize>, usize), Read>,
+}
+
+impl Cutter<'_> {
+    /// `domain` with a new first axis for the rows, which `axis` no longer spans.
+    fn domain(&self, domain: &[usize], axis: usize) -> Vec<usize> {
+        let mut cut = [&[self.rows], domain].concat();
+        cut[axis + 1] /= self.split.count;
+        cut
+    }
+
+    fn access(&self, node: NodeId, access: &Access) -> Access {
+        let Some(stride) = self.split.strides[node].map(|stride| stride as isize) else {
+            return Access { offset: access.offset, strides: [&[0], &access.strides[..]].concat() };
+        };
+        let (all_rows, rows) = (stride * self.split.count as isize, self.rows as isize);
+        let (row_stride, spacing) = if self.layout == Layout::Natural { (stride, 1) } else { (1, rows) };
+        let moved = |distance: isize| distance / all_rows * stride * rows + distance % all_rows * spacing;
+        let strides = [row_stride].into_iter().chain(access.strides.iter().copied().map(moved)).collect();
+        Access { offset: moved(access.offset), strides }
+    }
+
+    fn window_of(&self, cut: &[usize], local: &[isize], axis: usize) -> Window {
+        let per_row = cut[axis + 1];
+        let rest = (1..cut.len()).map(|at| (cut[at], local[at], at - 1, 1));
+        let loops = [(self.rows, local[0], axis, per_row)].into_iter().chain(rest).collect();
+        Window { loops, rows: Some((axis, per_row)) }
+    }
+
+    fn window(&self, id: NodeId) -> Window {
+        let shape = &self.body.nodes[id].shape;
+        let dense = Access::dense(shape);
+        match self.split.axis_of(id, shape, &dense) {
+            Some(axis) => self.window_of(&self.domain(shape, axis), &self.access(id, &dense).strides, axis),
+            None => Window::whole(shape),
+        }
+    }
+
+    fn excerpt(&mut self, read: &Read, outer: NodeId, domain: &[usize], axis: usize) -> Read {
+        let mut cut = self.domain(domain, axis);
+        for (extent, &stride) in cut[1..].iter_mut().zip(&read.access.strides) {
+            *extent = if stride == 0 { 1 } else { *extent };
+        }
+        let key = (read.clone(), cut.clone(), axis);
+        if let Some(known) = self.known_excerpts.get(&key) {
+            return known.clone();
+        }
+        let row_stride = match self.layout {
+            Layout::Natural => read.access.strides[axis].abs() * cut[axis + 1] as isize,
+            Layout::RowsInLanes => 0,
+        };
+        let mut innermost_first: Vec<usize> = (0..cut.len()).filter(|&at| cut[at] > 1).collect();
+        innermost_first
+            .sort_by_key(|&at| if at == 0 { row_stride } else { read.access.strides[at - 1].abs() });
+        let (mut strides, mut len) = (vec![0; cut.len()], 1);
+        for at in innermost_first {
+            strides[at] = len as isize;
+            len *= cut[at];
+        }
+        let node = self.body.nodes.len() + self.excerpt_nodes.len();
+        self.excerpt_nodes.push(Node::input(self.body.nodes[read.node].dtype, vec![len]));
+        let source = Read { node: outer, access: read.access.clone() };
+        self.excerpts.push(Excerpt { node, source, window: self.window_of(&cut, &strides, axis) });
+        self.known_excerpts.entry(key).or_insert(Read { node, access: Access { offset: 0, strides } }).clone()
+    }
+
+    fn statement(&mut self, id: NodeId, statement: &Statement, axis: usize) -> Statement {
+        let reads = statement.reads.iter().map(|read| match self.body.nodes[read.node].outer {
+            Some(outer) if read.access.strides[axis] != 0 => {
+                self.excerpt(read, outer, &statement.domain, axis)
+            }
+            _ => Read { node: read.node, access: self.access(read.node, &read.access) },
+        });
+        let reads = reads.collect();
+        let (domain, place) = (self.domain(&statement.domain, axis), self.access(id, &statement.place));
+        let mut cut = Statement { op: statement.op, domain, reads, place };
+        cut.squeeze();
+        cut
+    }
+
+    fn node(&mut self, id: NodeId) -> Node {
+        let mut node = self.body.nodes[id].clone();
+        if self.split.strides[id].is_some() {
+            node.shape = vec![node.len() / self.split.count * self.rows];
+        }
+        for (statement, axis) in node.statements.iter_mut().zip(&self.split.axes[id]) {
+            if let Some(axis) = *axis {
+                *statement = self.statement(id, statement, axis);
+            }
+        }
+        node
+    }
+}
+
+impl Tile {
+    /// `rows` rows of the body, in whichever layout looks faster.
+    pub fn new(body: &Body, split: &Split, rows: usize) -> Self {
+        let natural = Self::cut(body, split, rows, Layout::Natural);
+        if rows == 1 {
+            return natural;
+        }
+        let in_lanes = Self::cut(body, split, rows, Layout::RowsInLanes);
+        if in_lanes.cost() < 0.8 * natural.cost() { in_lanes } else { natural }
+    }
+
+    fn cut(body: &Body, split: &Split, rows: usize, layout: Layout) -> Self {
+        let (excerpts, excerpt_nodes, known_excerpts) = Default::default();
+        let mut cutter = Cutter { body, split, rows, layout, excerpts, excerpt_nodes, known_excerpts };
+        let mut nodes: Vec<Node> = (0..body.nodes.len()).map(|id| cutter.node(id)).collect();
+        let windows = body.ports().map(|id| (id, cutter.window(id))).collect();
+        nodes.append(&mut cutter.excerpt_nodes);
+        Self { body: Body { nodes, ..body.clone() }, layout, windows, excerpts: cutter.excerpts }
+    }
+
+    /// Roughly the machine instructions of one step.
+    fn cost(&self) -> f64 {
+        let computing = self.body.nodes.iter().flat_map(|node| {
+            node.statements.iter().filter(|statement| statement.op.fuses()).map(|statement| {
+                let strides =
+                    [&statement.place].into_iter().chain(statement.reads.iter().map(|read| &read.access));
+                let axes = axes_of(&statement.domain, strides.map(|access| &access.strides[..]).collect());
+                let cost = if let crate::ir::Op::Elementwise(map) = statement.op { map.cost() } else { 1 };
+                vector_axis(&coalesce(axes), node.dtype, cost, &[0]).1 * volume(&statement.domain) as f64
+            })
+        });
+        let streamed = self.body.slices.iter().flatten().chain(&self.body.stacks);
+        let transposed = streamed.filter(|_| self.layout == Layout::RowsInLanes).map(|id| {
+            let is_one_number = self.windows[id].loops.iter().skip(1).all(|&(extent, ..)| extent == 1);
+            if is_one_number { 0.0 } else { 2.0 * self.body.nodes[*id].len() as f64 }
+        });
+        computing.sum::<f64>() + transposed.sum::<f64>()
+    }
+}

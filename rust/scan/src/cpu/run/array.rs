@@ -1,0 +1,194 @@
+//! The caller's arrays, and strided copies between them and an arena.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::lines::Hints;
+use crate::ir::DType;
+use crate::ir::access::{Axis, reach};
+
+/// An array to read, with strides in elements.
+#[derive(Clone, Debug)]
+pub struct Array<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) strides: Vec<isize>,
+    pub(crate) bytes: &'a [u8],
+}
+
+/// An array to fill. Each thread fills its own rows.
+#[derive(Debug)]
+pub struct ArrayMut<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) strides: Vec<isize>,
+    pub(crate) bytes: Target<'a>,
+}
+
+impl<'a> Array<'a> {
+    /// `data` runs from the first element to the last.
+    pub fn new<T: Pod>(dtype: DType, data: &'a [T], shape: &[usize], strides: &[usize]) -> Self {
+        let strides = strides.iter().map(|&stride| stride as isize).collect();
+        Self { dtype, shape: shape.to_vec(), strides, bytes: bytemuck::cast_slice(data) }
+    }
+}
+
+impl<'a> ArrayMut<'a> {
+    /// `data` is a row-major array of `shape`. Its axis `time`, if it has one, is taken as the first.
+    pub fn new<T: Pod>(dtype: DType, data: &'a mut [T], shape: &[usize], time: usize) -> Self {
+        let (mut shape, mut strides) = (shape.to_vec(), crate::ir::access::Access::dense(shape).strides);
+        if time < shape.len() {
+            shape[..=time].rotate_right(1);
+            strides[..=time].rotate_right(1);
+        }
+        Self { dtype, shape, strides, bytes: Target::from(bytemuck::cast_slice_mut(data)) }
+    }
+}
+
+/// Memory that is written through a shared reference, and never read.
+#[derive(Debug)]
+pub struct Target<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: threads that share a target write different elements of it. Each writes the rows of its own tiles, or, for
+// an array that has no rows, only the thread with the first tile writes; and a dense array gives each row its own
+// elements.
+#[allow(unsafe_code)]
+unsafe impl Sync for Target<'_> {}
+// SAFETY: it stands for a `&mut [u8]`.
+#[allow(unsafe_code)]
+unsafe impl Send for Target<'_> {}
+
+impl<'a> From<&'a mut [u8]> for Target<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+/// One loop of a copy: its extent, and its strides in the source and in the target.
+type Loop = (usize, isize, isize);
+
+/// A strided copy of one step's elements, which can be repeated over steps.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    element: usize,
+    inward: bool,
+    /// Outermost first.
+    loops: Vec<Loop>,
+    reaches: [(isize, isize); 2],
+}
+
+/// Where one side of a transfer starts, and how far it moves for each step, in elements.
+pub type Cursor = (isize, isize);
+
+impl Transfer {
+    /// Each axis has the stride of an array and that of an arena. `inward` copies from the first to the second.
+    pub fn new(dtype: DType, axes: &[Axis], inward: bool) -> Self {
+        let (from, to) = if inward { (0, 1) } else { (1, 0) };
+        let mut loops: Vec<Loop> =
+            axes.iter().map(|axis| (axis.extent, axis.strides[from], axis.strides[to])).collect();
+        // The array is the side that misses the cache, so it is walked in order, unless that makes the inner loop tiny.
+        loops.sort_by_key(|&(extent, from, to)| {
+            let (array, arena) = if inward { (from, to) } else { (to, from) };
+            std::cmp::Reverse((
+                extent < 8 && (array, arena) != (1, 1),
+                if array == 0 { arena } else { array }.abs(),
+            ))
+        });
+        let extents: Vec<usize> = axes.iter().map(|axis| axis.extent).collect();
+        let reaches = [from, to]
+            .map(|side| reach(&extents, &axes.iter().map(|axis| axis.strides[side]).collect::<Vec<_>>()));
+        Self { element: dtype.bytes(), inward, loops, reaches }
+    }
+
+    /// Panics if either side would leave its memory.
+    #[allow(unsafe_code)]
+    pub fn run(&self, source: &[u8], from: Cursor, target: &Target, to: Cursor, steps: usize) {
+        if steps == 0 || self.loops.iter().any(|&(extent, ..)| extent == 0) {
+            return;
+        }
+        for (((start, step), bytes), (low, high)) in
+            [(from, source.len()), (to, target.len)].into_iter().zip(self.reaches)
+        {
+            let last = step as i128 * (steps as i128 - 1);
+            let (low, high) = ((start + low) as i128 + last.min(0), (start + high) as i128 + last.max(0));
+            assert!(low >= 0 && high < (bytes / self.element) as i128, "a copy leaves its array");
+        }
+        let over_steps = (steps, from.1, to.1);
+        let hints = match self.inward {
+            true => Hints::inward(from.1.wrapping_mul((steps * self.element) as isize)),
+            false => Hints::outward(target.len),
+        };
+        // SAFETY: every element of both sides was just found to lie within its memory. The source is borrowed shared
+        // and the target was borrowed exclusively, so they do not overlap.
+        unsafe {
+            let (source, target) = (source.as_ptr(), target.start);
+            match self.element {
+                4 => copy(
+                    over_steps,
+                    &self.loops,
+                    hints,
+                    source.cast::<[u8; 4]>().offset(from.0),
+                    target.cast::<[u8; 4]>().offset(to.0),
+                ),
+                _ => copy(
+                    over_steps,
+                    &self.loops,
+                    hints,
+                    source.cast::<[u8; 8]>().offset(from.0),
+                    target.cast::<[u8; 8]>().offset(to.0),
+                ),
+            }
+        }
+        hints.finish();
+    }
+}
+
+/// # Safety
+/// Every element that the loops reach must be valid to read from `source`, and to write to `target`, and the hints
+/// must be finished afterwards.
+#[allow(unsafe_code)]
+unsafe fn copy<T: Copy>(
+    (extent, from, to): Loop,
+    inner: &[Loop],
+    hints: Hints,
+    source: *const T,
+    target: *mut T,
+) {
+    let starts =
+        (0..extent as isize).map(|at| (source.wrapping_offset(at * from), target.wrapping_offset(at * to)));
+    // SAFETY: each branch touches exactly the elements that the loops reach.
+    unsafe {
+        match *inner {
+            [] if (from, to) == (1, 1) => target.copy_from_nonoverlapping(source, extent),
+            [] => starts.for_each(|(source, target)| *target = *source),
+            [(len, 1, 1)] if (from, to) == (len as isize, len as isize) => {
+                target.copy_from_nonoverlapping(source, extent * len)
+            }
+            [(len @ 16.., 1, 1)] => starts
+                .for_each(|(source, target)| hints.copy(source.cast(), target.cast(), len * size_of::<T>())),
+            [(len, 0, 1)] => {
+                starts.for_each(|(source, target)| (0..len).for_each(|at| *target.add(at) = *source))
+            }
+            // The longer of two short loops goes inside.
+            [(len @ ..16, inner_from, inner_to)] if len < extent => {
+                for at in 0..len as isize {
+                    copy(
+                        (extent, from, to),
+                        &[],
+                        hints,
+                        source.offset(at * inner_from),
+                        target.offset(at * inner_to),
+                    );
+                }
+            }
+            [next, ref rest @ ..] => {
+                starts.for_each(|(source, target)| copy(next, rest, hints, source, target))
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! One step of a scan, as Python hands it over.
+
+pub mod access;
+mod check;
+mod op;
+
+use serde::Deserialize;
+
+pub use op::{Elementwise, Op, Reduction};
+
+use crate::error::{Error, Result};
+use crate::ir::access::{Access, volume};
+
+pub type NodeId = usize;
+
+/// How numbers are stored. Booleans are 0 and 1 of any kind, and narrower types are rounded after each operation.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[serde(rename_all = "snake_case")]
+pub enum DType {
+    F32,
+    F64,
+    I64,
+}
+
+impl DType {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 8 }
+    }
+
+    /// The bit pattern of the nearest value.
+    pub(crate) fn bits(self, value: f64) -> u64 {
+        match self {
+            Self::F32 => (value as f32).to_bits().into(),
+            Self::F64 => value.to_bits(),
+            Self::I64 => (value as i64).cast_unsigned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Hash)]
+pub struct Read {
+    pub node: NodeId,
+    pub access: Access,
+}
+
+/// At every point of `domain`, `op` takes the elements at `reads` and puts its result at `place`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Statement {
+    pub op: Op,
+    pub domain: Vec<usize>,
+    pub reads: Vec<Read>,
+    pub place: Access,
+}
+
+/// A flat buffer. One without writes is an input or a literal.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Node {
+    #[serde(rename = "kind")]
+    pub dtype: DType,
+    /// Row-major. It matters only where the node meets one of the caller's arrays.
+    pub shape: Vec<usize>,
+    /// The bits of its one element.
+    #[serde(default)]
+    pub literal: Option<u64>,
+    /// Applied in order. They read earlier nodes only.
+    #[serde(default, rename = "writes")]
+    pub statements: Vec<Statement>,
+    /// Whether the writes touch different elements, so that their order is free.
+    #[serde(default)]
+    pub disjoint: bool,
+    /// In a loop's body: the node outside the loop that this one stands for.
+    #[serde(skip)]
+    pub outer: Option<NodeId>,
+}
+
+impl Node {
+    pub fn input(dtype: DType, shape: Vec<usize>) -> Self {
+        Self { dtype, shape, literal: None, statements: Vec::new(), disjoint: false, outer: None }
+    }
+
+    /// `op` applied to each element of `source`, whose id is `node`.
+    pub fn elementwise(op: Op, node: NodeId, source: &Self) -> Self {
+        let place = Access::dense(&source.shape);
+        let reads = vec![Read { node, access: place.clone() }];
+        let statements =
+            (source.len() > 0).then(|| Statement { op, domain: source.shape.clone(), reads, place });
+        Self {
+            statements: statements.into_iter().collect(),
+            ..Self::input(source.dtype, source.shape.clone())
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        volume(&self.shape)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.bytes()
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> {
+        self.statements.iter().flat_map(|statement| &statement.reads).map(|read| read.node)
+    }
+
+    /// The number of points in all its writes: a rough measure of time.
+    pub fn work(&self) -> usize {
+        self.statements.iter().map(Statement::work).fold(0, usize::saturating_add)
+    }
+}
+
+impl Statement {
+    pub fn work(&self) -> usize {
+        let is_lookup = matches!(self.op, Op::Gather | Op::Scatter { .. });
+        volume(&self.domain[..self.domain.len() - usize::from(is_lookup)])
+    }
+
+    /// Drops the axes of extent 1, but for those that `op` gives a meaning.
+    pub fn squeeze(&mut self) {
+        for axis in (0..self.domain.len() - self.op.core_axes()).rev() {
+            if self.domain[axis] == 1 {
+                self.domain.remove(axis);
+                self.place.strides.remove(axis);
+                for read in &mut self.reads {
+                    read.access.strides.remove(axis);
+                }
+            }
+        }
+    }
+}
+
+/// State that one step hands to the next: `node` is an input, and takes the value that `next` had a step before.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Carry {
+    pub node: NodeId,
+    pub next: NodeId,
+    /// A forward carry inside a backward program. It runs the other way, from a snapshot for each segment.
+    pub replayed: bool,
+}
+
+/// A step that has passed every check: no access leaves its buffer, and every operation suits its operands.
+#[derive(Clone, Debug)]
+pub struct Program(pub(crate) Graph);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub carries: Vec<Carry>,
+    /// Inputs that have a new value at each step.
+    pub slices: Vec<NodeId>,
+    pub constants: Vec<NodeId>,
+    /// Outputs that are kept for every step.
+    pub stacks: Vec<NodeId>,
+    /// Outputs that are added up over all steps.
+    pub sums: Vec<NodeId>,
+}
+
+/// For each node, whether it is one of `sources` or is computed from one.
+pub fn descendants(nodes: &[Node], sources: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+    let mut marks = vec![false; nodes.len()];
+    sources.into_iter().for_each(|id| marks[id] = true);
+    for (id, node) in nodes.iter().enumerate() {
+        marks[id] |= node.operands().any(|operand| marks[operand]);
+    }
+    marks
+}
+
+impl Graph {
+    pub fn follows_main_carries(&self) -> Vec<bool> {
+        descendants(&self.nodes, self.carries.iter().filter(|carry| !carry.replayed).map(|carry| carry.node))
+    }
+}
+
+impl Program {
+    pub fn from_json(text: &str) -> Result<Self> {
+        let mut graph: Graph =
+            serde_json::from_str(text).map_err(|error| Error::Program(error.to_string()))?;
+        check::check(&mut graph).map_err(Error::Program)?;
+        Ok(Self(graph))
+    }
+}
