@@ -5,7 +5,7 @@ use fearless_simd::{Level, Simd};
 use crate::{Real, lanes};
 
 /// The instruction sets that kernels are compiled for. Each costs compile time, so SSE4.2 is left out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum InstructionSet {
     /// What every machine of the target has: SSE2 on x86-64, Neon on 64-bit Arm, otherwise scalars.
     Portable,

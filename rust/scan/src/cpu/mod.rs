@@ -5,6 +5,8 @@ mod jit;
 mod kernel;
 mod plan;
 mod run;
+mod target;
 
 pub use plan::Plan;
 pub use run::{Arguments, Array, ArrayMut, Segments};
+use target::Target;

@@ -68,3 +68,9 @@ impl Compiled {
         }
     }
 }
+
+impl crate::ir::DType {
+    fn lanes(self) -> usize {
+        32 / self.bytes()
+    }
+}

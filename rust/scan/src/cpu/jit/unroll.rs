@@ -306,7 +306,7 @@ impl Unroller<'_> {
 
 pub fn unroll(nest: &Nest, instruction: &Instruction) -> Unrolled {
     let dtype = instruction.operands[0].dtype;
-    let mut outer = nest.loops(instruction);
+    let mut outer = nest.loops(instruction, dtype.lanes());
     let vector_axis = &outer.pop().expect("a nest has a loop");
     let moves =
         vector_axis.strides.iter().map(|stride| if matches!(stride, 0 | 1) { 1 } else { dtype.lanes() });

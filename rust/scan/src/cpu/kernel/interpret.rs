@@ -10,6 +10,8 @@ use crate::ir::{Elementwise, Reduction};
 
 /// Long enough to hide the dispatch, short enough that all terms stay in the L1 cache.
 const RUN: usize = 128;
+/// The shortest run that pays for its dispatch, which is to the interpreter what a vector is to machine code.
+const LANES: usize = 8;
 
 pub struct Interpreted {
     nest: Nest,
@@ -63,7 +65,7 @@ fn store<T: Element>(store: &Store, run: &[T], memory: &mut [T], start: isize, s
 impl Interpreted {
     /// Folds work in memory, so their initial fills must run first.
     pub fn new(nest: &Nest, instruction: &Instruction) -> Self {
-        let mut outer = nest.loops(instruction);
+        let mut outer = nest.loops(instruction, LANES);
         let inner = outer.pop().expect("a nest has a loop");
         Self { nest: nest.clone(), operands: instruction.operands.clone(), outer, inner }
     }

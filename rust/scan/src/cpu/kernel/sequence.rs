@@ -5,6 +5,7 @@ use super::lookup::Lookup;
 use super::matrices::Matrices;
 use super::product::{Packing, Product};
 use super::{Action, Bounds, Instruction, Memory, Nest};
+use crate::cpu::Target;
 use crate::cpu::jit::Compiled;
 use crate::error::Result;
 use crate::ir::{DType, Op};
@@ -26,7 +27,7 @@ impl Sequence {
         instructions: Vec<Instruction>,
         bounds: Bounds,
         packing: &mut Packing,
-        use_compiler: bool,
+        target: Target,
     ) -> Result<Self> {
         let mut sequence = Self::default();
         let mut nests = Vec::new();
@@ -43,7 +44,7 @@ impl Sequence {
                 Action::Alone(op) => Some(Kernel::Matrices(Matrices::new(op, &instruction))),
                 Action::Nest(_) => None,
             };
-            if kernel.is_none() && use_compiler && instruction.operands[0].dtype != DType::I64 {
+            if kernel.is_none() && target.is_compiled() && instruction.operands[0].dtype != DType::I64 {
                 nests.push(instruction);
                 continue;
             }

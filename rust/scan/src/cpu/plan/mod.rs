@@ -9,16 +9,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use blocksparse_simd::InstructionSet;
-
 pub use self::schedule::{Schedule, TileSchedule};
 use self::tile::Tile;
 pub use self::tile::Window;
 use crate::analysis::hoist::{Body, Outer, hoist};
 pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
+use crate::cpu::Target;
 use crate::error::Result;
-use crate::ir::{Graph, Op, Program};
+use crate::ir::{DType, Graph, Op, Program};
 
 /// A tile's state should stay in the L1 cache, beside its temporaries.
 const TILE_STATE_BYTES: usize = 12 << 10;
@@ -28,11 +27,10 @@ const LARGE_ROW_BYTES: usize = 64 << 10;
 const PRODUCT_ROWS: usize = 48;
 /// Tiles that share a cache line of an output would fight over it.
 const LEAST_TILE_BYTES: usize = 64;
-const VECTOR_BYTES: usize = 32;
 const MOST_CACHED_TILES: usize = 8;
 
-/// The split, the rows in a tile, the length of a replay, and whether nests are compiled.
-type TileKey = (usize, usize, Option<usize>, bool);
+/// The split, the rows in a tile, the length of a replay, and the machine.
+type TileKey = (usize, usize, Option<usize>, Target);
 
 /// A program, ready to run for any number of steps on any number of threads.
 pub struct Plan {
@@ -51,14 +49,10 @@ pub(crate) struct Tiling<'a> {
     pub tiles: Vec<(Range<usize>, Arc<TileSchedule>)>,
 }
 
-fn use_compiler() -> bool {
-    InstructionSet::current() != InstructionSet::Portable
-}
-
 impl Plan {
     pub fn new(Program(graph): Program) -> Result<Self> {
         let (outer, body) = hoist(&graph);
-        let once = Schedule::outside_loop(&outer, &body, use_compiler())?;
+        let once = Schedule::outside_loop(&outer, &body, Target::current())?;
         let mut splits = Split::candidates(&body);
         splits.push(Split::none(&body));
         Ok(Self { graph, outer, body, once, splits, tiles: Mutex::default() })
@@ -102,9 +96,15 @@ impl Plan {
         let rows = rows.max(LEAST_TILE_BYTES.div_ceil(widest.max(1)));
         // Rows along an inner axis are interleaved, and a tile should take a whole vector of each stretch.
         let stretch = |id: usize| Some(split.strides[id]? * self.body.nodes[id].dtype.bytes());
-        let rows = rows.max(VECTOR_BYTES.div_ceil(self.body.ports().filter_map(stretch).max().unwrap_or(1)));
+        let target = Target::current();
+        let rows = rows
+            .max(target.vector_bytes().div_ceil(self.body.ports().filter_map(stretch).max().unwrap_or(1)));
         // Narrow rows will lie across the vector lanes.
-        let rows = if widest < LEAST_TILE_BYTES && rows > 4 { rows.next_multiple_of(8) } else { rows };
+        let rows = if widest < LEAST_TILE_BYTES && rows > 4 {
+            rows.next_multiple_of(target.lanes(DType::F32).min(rows.next_power_of_two()))
+        } else {
+            rows
+        };
         rows.min(split.count)
     }
 
@@ -124,12 +124,12 @@ impl Plan {
         let (index, rows) = self.choose_split(threads);
         let split = &self.splits[index];
         let schedule = |rows: usize| {
-            let key = (index, rows, segment.map(usize::next_power_of_two), use_compiler());
+            let key = (index, rows, segment.map(usize::next_power_of_two), Target::current());
             let cache = || self.tiles.lock().unwrap_or_else(PoisonError::into_inner);
             if let Some(known) = cache().get(&key) {
                 return Ok(known.clone());
             }
-            let tile = Tile::new(&self.body, split, rows);
+            let tile = Tile::new(&self.body, split, rows, key.3);
             let made = Arc::new(TileSchedule::new(tile, rows, key.2, &self.once, key.3)?);
             let mut cache = cache();
             if cache.len() >= MOST_CACHED_TILES {

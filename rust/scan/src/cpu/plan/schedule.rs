@@ -7,6 +7,7 @@ use super::tile::{Excerpt, Layout, Tile, Window};
 use crate::analysis::fuse::{Staged, fuse};
 use crate::analysis::hoist::{Body, Outer};
 use crate::analysis::stage::{Stage, assign};
+use crate::cpu::Target;
 use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, Sequence, prefers_product};
 use crate::error::{Error, Result};
 use crate::ir::{Node, NodeId, Op};
@@ -45,7 +46,7 @@ impl Schedule {
         mut instructions: Vec<(Stage, Instruction)>,
         [capacity, batch]: [usize; 2],
         shared: Shared,
-        use_compiler: bool,
+        target: Target,
     ) -> Result<Self> {
         let (places, bytes) = needs.place(capacity);
         if bytes > MOST_ARENA_BYTES {
@@ -61,7 +62,7 @@ impl Schedule {
                 let own =
                     instructions.iter().filter(|(of, _)| *of == stage).map(|(_, each)| each.batched(steps));
                 let bounds = Bounds { local: bytes, shared: shared.bytes, slots: capacity + 1 - steps };
-                Ok((steps, Sequence::new(own.collect(), bounds, &mut packing, use_compiler)?))
+                Ok((steps, Sequence::new(own.collect(), bounds, &mut packing, target)?))
             };
             lengths.map(sequence).collect::<Result<Vec<_>>>()
         };
@@ -69,7 +70,7 @@ impl Schedule {
         Ok(Self { places, bytes, capacity, packing, sequences, instructions })
     }
 
-    pub fn outside_loop(outer: &Outer, body: &Body, use_compiler: bool) -> Result<Self> {
+    pub fn outside_loop(outer: &Outer, body: &Body, target: Target) -> Result<Self> {
         let mut roles = vec![Role::Temporary; outer.nodes.len()];
         let read_by_body = body.nodes.iter().filter_map(|node| node.outer);
         let inputs = (0..outer.nodes.len()).filter(|&id| outer.nodes[id].statements.is_empty());
@@ -83,7 +84,7 @@ impl Schedule {
             prefers_product,
         });
         let needs = Needs::new(&outer.nodes, &roles, &[], &instructions);
-        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), use_compiler)
+        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), target)
     }
 
     pub fn sequences(&self, stage: Stage) -> &[(usize, Sequence)] {
@@ -108,7 +109,7 @@ impl TileSchedule {
         rows: usize,
         segment: Option<usize>,
         outer: &Schedule,
-        use_compiler: bool,
+        target: Target,
     ) -> Result<Self> {
         let Tile { body, layout, windows, excerpts } = tile;
         let mut roles = vec![Role::Temporary; body.nodes.len()];
@@ -135,7 +136,7 @@ impl TileSchedule {
 
         let shared = Shared { places: &outer.places, bytes: outer.bytes };
         let lengths = [segment.unwrap_or(batch), batch];
-        let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, use_compiler)?;
+        let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target)?;
         Ok(Self { schedule, layout, windows, excerpts, sizes: body.nodes.iter().map(Node::bytes).collect() })
     }
 }

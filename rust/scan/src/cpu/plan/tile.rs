@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use crate::analysis::hoist::Body;
 use crate::analysis::rows::Split;
+use crate::cpu::Target;
 use crate::cpu::kernel::{axes_of, vector_axis};
 use crate::ir::access::{Access, Axis, coalesce, volume};
 use crate::ir::{Node, NodeId, Read, Statement};
@@ -170,13 +171,13 @@ impl Cutter<'_> {
 
 impl Tile {
     /// `rows` rows of the body, in whichever layout looks faster.
-    pub fn new(body: &Body, split: &Split, rows: usize) -> Self {
+    pub fn new(body: &Body, split: &Split, rows: usize, target: Target) -> Self {
         let natural = Self::cut(body, split, rows, Layout::Natural);
         if rows == 1 {
             return natural;
         }
         let in_lanes = Self::cut(body, split, rows, Layout::RowsInLanes);
-        if in_lanes.cost() < 0.8 * natural.cost() { in_lanes } else { natural }
+        if in_lanes.cost(target) < 0.8 * natural.cost(target) { in_lanes } else { natural }
     }
 
     fn cut(body: &Body, split: &Split, rows: usize, layout: Layout) -> Self {
@@ -189,14 +190,15 @@ impl Tile {
     }
 
     /// Roughly the machine instructions of one step.
-    fn cost(&self) -> f64 {
+    fn cost(&self, target: Target) -> f64 {
         let computing = self.body.nodes.iter().flat_map(|node| {
             node.statements.iter().filter(|statement| statement.op.fuses()).map(|statement| {
                 let strides =
                     [&statement.place].into_iter().chain(statement.reads.iter().map(|read| &read.access));
                 let axes = axes_of(&statement.domain, strides.map(|access| &access.strides[..]).collect());
                 let cost = if let crate::ir::Op::Elementwise(map) = statement.op { map.cost() } else { 1 };
-                vector_axis(&coalesce(axes), node.dtype, cost, &[0]).1 * volume(&statement.domain) as f64
+                vector_axis(&coalesce(axes), target.lanes(node.dtype), cost, &[0]).1
+                    * volume(&statement.domain) as f64
             })
         });
         let streamed = self.body.slices.iter().flatten().chain(&self.body.stacks);
