@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from ._native import runtime
 
-_HUGE_PAGE_BYTES = 2 << 20
 _CPU = torch.device("cpu")
 _HALVES = (torch.bfloat16, torch.float16)
 _to_capsule = getattr(torch._C, "_to_dlpack_versioned", None)
@@ -53,8 +52,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An ordinary CPU tensor, on huge pages if it is large: page faults cost more than filling it does."""
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
-        runtime.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    runtime.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 

@@ -3,8 +3,10 @@
 mod attention;
 mod linear;
 mod patterns;
+mod reserve;
 mod runtime;
 mod scan;
+mod signals;
 
 use pyo3::prelude::*;
 

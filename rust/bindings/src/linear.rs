@@ -9,7 +9,8 @@ use numpy::{PyReadwriteArray2, PyReadwriteArray3, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::runtime::{executor, strided, without_gil};
+use crate::runtime::{guarded, strided};
+use crate::signals::interruptibly;
 
 type Any<'py> = Bound<'py, PyAny>;
 
@@ -18,7 +19,7 @@ static LAYOUTS: Mutex<LayoutCache> = Mutex::new(LayoutCache::new());
 
 fn read_layout(tiles: &PyReadonlyArray2<'_, i64>, block: usize, shape: [usize; 2]) -> PyResult<Arc<Layout>> {
     let tiles = tiles.as_slice()?.as_chunks().0;
-    let layout = LAYOUTS.lock().unwrap_or_else(PoisonError::into_inner).get(tiles, block, shape);
+    let layout = guarded(|| LAYOUTS.lock().unwrap_or_else(PoisonError::into_inner).get(tiles, block, shape))?;
     layout.map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
@@ -64,9 +65,9 @@ fn multiply_as<T: Real + Element>(
     let layout = read_layout(layout, weight.shape()[1], shape)?;
     let (x, weight, out) = (matrix(&x)?, weight.as_slice()?, out.as_slice_mut()?);
     let bias = bias.as_ref().map(|bias| bias.as_slice()).transpose()?;
-    without_gil(py, || match transposed {
-        false => blocksparse_linear::forward(&layout, x, weight, bias, out, executor()),
-        true => blocksparse_linear::grad_input(&layout, x, weight, out, executor()),
+    interruptibly(py, |executor| match transposed {
+        false => blocksparse_linear::forward(&layout, x, weight, bias, out, executor),
+        true => blocksparse_linear::grad_input(&layout, x, weight, out, executor),
     })
 }
 
@@ -94,7 +95,7 @@ fn grad_weight_as<T: Real + Element>(
     let mut out: PyReadwriteArray3<'_, T> = out.extract()?;
     let layout = read_layout(layout, out.shape()[1], [grad.shape()[1], x.shape()[1]])?;
     let (grad, x, out) = (matrix(&grad)?, matrix(&x)?, out.as_slice_mut()?);
-    without_gil(py, || blocksparse_linear::grad_weight(&layout, grad, x, out, executor()))
+    interruptibly(py, |executor| blocksparse_linear::grad_weight(&layout, grad, x, out, executor))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -6,11 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use blocksparse_simd::{Executor, InstructionSet, ScopedThreads};
+use blocksparse_simd::{Executor, InstructionSet, ScopedThreads, Stop, memory};
 use numpy::ndarray::Dimension;
 use numpy::{Element, PyArrayMethods, PyReadonlyArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+
+use crate::reserve;
 
 type Panic = Box<dyn Any + Send>;
 
@@ -84,15 +86,25 @@ impl Executor for TorchPool {
     }
 }
 
-/// Runs `kernel` with the GIL released. A panic becomes a `RuntimeError`.
+/// Runs `kernel` with the GIL released. Its errors are those of [`guarded`].
 pub fn without_gil<R: Send>(py: Python<'_>, kernel: impl FnOnce() -> R + Send) -> PyResult<R> {
-    py.detach(|| catch_unwind(AssertUnwindSafe(kernel))).map_err(|panic| {
-        let text =
-            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        PyRuntimeError::new_err(format!(
-            "internal error in blocksparse: {}",
-            text.unwrap_or("a kernel panicked")
-        ))
+    py.detach(|| guarded(kernel))
+}
+
+/// A failed allocation in `work` becomes a `MemoryError`, and a panic a `RuntimeError`.
+pub fn guarded<R>(work: impl FnOnce() -> R) -> PyResult<R> {
+    reserve::refill();
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast_ref() {
+        Some(Stop::OutOfMemory { bytes }) => PyMemoryError::new_err(format!(
+            "blocksparse could not allocate {bytes} bytes; use a smaller input"
+        )),
+        Some(Stop::Interrupted) => PyKeyboardInterrupt::new_err(()),
+        None => {
+            let text =
+                panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let text = text.unwrap_or("a kernel panicked");
+            PyRuntimeError::new_err(format!("internal error in blocksparse: {text}"))
+        }
     })
 }
 
@@ -119,20 +131,9 @@ pub fn strided<'a, T: Element, D: Dimension>(
     Ok((unsafe { std::slice::from_raw_parts(array.data(), last + 1) }, strides))
 }
 
-/// Asks for huge pages under the memory at `address`, which makes its first touch several times cheaper.
 #[pyfunction]
-#[allow(unsafe_code)]
-pub fn advise_huge_pages(address: usize, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let start = address.saturating_add(HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-    let end = address.saturating_add(bytes) / HUGE_PAGE * HUGE_PAGE;
-    if start < end {
-        // SAFETY: this advice changes no contents and no permissions, and fails harmlessly on unmapped memory.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            libc::madvise(start as *mut c_void, end - start, libc::MADV_HUGEPAGE);
-        }
-    }
+fn advise_huge_pages(address: usize, bytes: usize) {
+    memory::advise_huge_pages(address, bytes);
 }
 
 /// Takes the addresses of `torch_parallel_for` and `torch_get_num_threads`.
@@ -178,6 +179,7 @@ fn select_instruction_set(name: &str) -> PyResult<&'static str> {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    reserve::refill();
     module.add_function(wrap_pyfunction!(advise_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(note_fork, module)?)?;

@@ -1,17 +1,12 @@
 //! The scan engine: a program in JSON becomes a plan, which runs on NumPy arrays.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-
 use blocksparse_scan::{Arguments, Array, ArrayMut, DType, Error, Program, Segments};
 use numpy::{PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyArithmeticError, PyKeyboardInterrupt, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::runtime::{executor, strided, without_gil};
-
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+use crate::signals::interruptibly;
 
 fn to_python(error: Error) -> PyErr {
     match error {
@@ -74,30 +69,6 @@ fn outputs<'a>(arrays: &'a mut [Output], times: &[usize]) -> PyResult<Vec<ArrayM
     arrays.iter_mut().zip(times.iter().chain(std::iter::repeat(&0))).map(convert).collect()
 }
 
-/// Lets Python run its signal handlers now and then, which only the calling thread can do.
-struct Signals {
-    caller: std::thread::ThreadId,
-    /// When they last ran, and what one of them raised.
-    state: Mutex<(Instant, Option<PyErr>)>,
-    raised: AtomicBool,
-}
-
-thread_local!(static THREAD: std::thread::ThreadId = std::thread::current().id());
-
-impl Signals {
-    fn poll(&self) -> bool {
-        if THREAD.with(|thread| *thread == self.caller)
-            && let Ok(mut state) = self.state.lock()
-            && state.1.is_none()
-            && state.0.elapsed() >= SIGNAL_INTERVAL
-        {
-            *state = (Instant::now(), Python::attach(|py| py.check_signals()).err());
-            self.raised.store(state.1.is_some(), Ordering::Relaxed);
-        }
-        self.raised.load(Ordering::Relaxed)
-    }
-}
-
 #[pyclass(frozen, module = "blocksparse._native.scan")]
 struct Plan(blocksparse_scan::Plan);
 
@@ -132,9 +103,7 @@ impl Plan {
         stack_axes: Vec<usize>,
         mut sums: Vec<Output>,
     ) -> PyResult<()> {
-        let state = Mutex::new((Instant::now(), None));
-        let signals = Signals { caller: std::thread::current().id(), state, raised: AtomicBool::new(false) };
-        let mut arguments = Arguments {
+        let arguments = Arguments {
             length,
             steps: steps.0..steps.1,
             reverse,
@@ -146,11 +115,13 @@ impl Plan {
             snapshots: outputs(&mut snapshots, &[])?,
             stacks: outputs(&mut stacks, &stack_axes)?,
             sums: outputs(&mut sums, &[])?,
-            is_interrupted: &|| signals.poll(),
+            is_interrupted: &|| false,
         };
-        let outcome = without_gil(py, || self.0.run(&mut arguments, executor()))?;
-        let raised = signals.state.lock().ok().and_then(|mut state| state.1.take());
-        raised.map_or(outcome.map_err(to_python), Err)
+        interruptibly(py, |executor| {
+            self.0
+                .run(&mut Arguments { is_interrupted: &|| executor.is_interrupted(), ..arguments }, executor)
+        })?
+        .map_err(to_python)
     }
 }
 

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use blocksparse_simd::memory;
+
 use crate::{Layout, LayoutError};
 
 const MOST_LAYOUTS: usize = 512;
@@ -33,7 +35,7 @@ impl LayoutCache {
         if let Some(found) = place.and_then(|place| kept.remove(place)) {
             kept.push_front(found);
         } else {
-            let tiles = tiles.to_vec();
+            let tiles = memory::collect(tiles.iter().copied());
             let layout = Arc::new(Layout::new(&tiles, block, shape)?);
             let mut bytes = 0;
             kept.truncate(MOST_LAYOUTS - 1);

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use blocksparse_simd::memory;
+
 /// Bounds the memory that a layout and a panel of rows take, whatever size a caller claims.
 const MOST_FEATURES: usize = 1 << 24;
 
@@ -85,9 +87,10 @@ pub(crate) struct Side {
 
 impl Side {
     fn new(entries: Lines<Entry>, block: usize, [targets, sources]: [usize; 2], transposed: bool) -> Self {
-        let items = Vec::with_capacity(entries.items.len() * block.min(sources));
-        let mut side =
-            Self { block, sources, targets, transposed, entries, terms: Lines { starts: vec![0], items } };
+        let items = memory::with_capacity(entries.items.len() * block.min(sources));
+        let mut starts = memory::with_capacity(entries.starts.len());
+        starts.push(0);
+        let mut side = Self { block, sources, targets, transposed, entries, terms: Lines { starts, items } };
         let source_stride = if transposed { block } else { 1 };
         for line in 0..side.entries.count() {
             for entry in side.entries.line(line) {
@@ -123,11 +126,11 @@ impl Side {
     /// A counting sort by the block of sources.
     fn transposed(&self) -> Self {
         let count = self.sources.div_ceil(self.block);
-        let mut starts = vec![0; count + 1];
+        let mut starts = memory::filled(0, count + 1);
         self.entries.items.iter().for_each(|entry| starts[entry.across as usize + 1] += 1);
         (0..count).for_each(|line| starts[line + 1] += starts[line]);
-        let mut next = starts.clone();
-        let mut items = vec![Entry::default(); self.entries.items.len()];
+        let mut next = memory::collect(starts.iter().copied());
+        let mut items = memory::filled(Entry::default(), self.entries.items.len());
         for line in 0..self.entries.count() {
             for entry in self.entries.line(line) {
                 let place = &mut next[entry.across as usize];
@@ -157,8 +160,8 @@ impl Layout {
             return Err(LayoutError::TooLarge);
         }
         let blocks = shape.map(|features| features.div_ceil(block));
-        let mut starts = Vec::new();
-        let mut entries = Vec::with_capacity(tiles.len());
+        let mut starts = memory::with_capacity(blocks[0] + 1);
+        let mut entries = memory::with_capacity(tiles.len());
         let mut previous = None;
         for (index, &tile) in tiles.iter().enumerate() {
             let [row, col] = tile.map(i64::cast_unsigned);

@@ -43,9 +43,10 @@ impl<'a, T: Real> Product<'a, T> {
         let workers: &dyn Executor = if threads == 1 { &ScopedThreads(1) } else { executor };
         for_each(
             workers,
-            parts.into_iter(),
+            parts,
             || (Scratch::take(), None),
             |(scratch, packed_from), mut part| {
+                executor.stop_if_interrupted();
                 let x = x.slice_rows(part.first_row..part.first_row + part.rows.len());
                 if is_few {
                     dispatch!(set, simd => few_rows::multiply(simd, self, x, &mut part));
@@ -64,20 +65,19 @@ impl<'a, T: Real> Product<'a, T> {
     }
 
     /// Cuts `y` by rows, and also by lines where the rows alone would not keep the threads evenly busy.
-    fn split<'y>(&self, y: &'y mut [T], height: usize, threads: usize) -> Vec<Part<'y, T>> {
-        let bands = (y.len() / self.side.targets).div_ceil(height);
+    fn split<'y>(&self, y: &'y mut [T], height: usize, threads: usize) -> impl Iterator<Item = Part<'y, T>> {
+        let side = self.side;
+        let bands = (y.len() / side.targets).div_ceil(height);
         let cuts = if threads == 1 { 1 } else { (PARTS_PER_THREAD * threads).div_ceil(bands) };
-        let line_ranges = pieces(0..self.side.entries.count(), self.side.entries.count().div_ceil(cuts));
-        let mut parts = Vec::with_capacity(bands * cuts);
-        for (index, band) in y.chunks_mut(height * self.side.targets).enumerate() {
-            let mut rest: Vec<_> = band.chunks_exact_mut(self.side.targets).collect();
-            for lines in line_ranges.clone() {
-                let width = self.side.targets_of(lines.clone()).len();
+        let line_ranges = pieces(0..side.entries.count(), side.entries.count().div_ceil(cuts));
+        y.chunks_mut(height * side.targets).enumerate().flat_map(move |(index, band)| {
+            let mut rest: Vec<_> = band.chunks_exact_mut(side.targets).collect();
+            line_ranges.clone().map(move |lines| {
+                let width = side.targets_of(lines.clone()).len();
                 let rows = rest.iter_mut().filter_map(|row| row.split_off_mut(..width)).collect();
-                parts.push(Part { first_row: index * height, lines, rows });
-            }
-        }
-        parts
+                Part { first_row: index * height, lines, rows }
+            })
+        })
     }
 }
 

@@ -11,6 +11,7 @@
 
 use std::ops::Range;
 
+use blocksparse_simd::memory::{self, Grow};
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
     Executor, InstructionSet, Matrix, MatrixMut, Real, Vector, copy_matrix, dispatch, for_each, lanes, load,
@@ -49,13 +50,13 @@ pub fn grad_weight<T: Real>(
     let set = InstructionSet::current();
     let compute = |scratch: &mut Scratch, (rows, tiles, sums): (Range<usize>, Range<usize>, &mut [T])| {
         let (grad, x) = (grad.slice_rows(rows.clone()), x.slice_rows(rows));
-        dispatch!(set, simd => sum_rows(simd, layout, tiles, grad, x, sums, scratch));
+        dispatch!(set, simd => sum_rows(simd, layout, tiles, [grad, x], sums, scratch, executor));
     };
     let (threads, tiles) = (useful_threads(executor, rows, grad_w.len()), layout.tiles());
     // Threads that share out the tiles each copy the inputs; threads that share out the rows each need a gradient.
     if threads > 1 && (4 * threads).saturating_mul(grad_w.len()) < rows.saturating_mul(inputs.min(outputs)) {
         let shares = pieces(0..rows, rows.div_ceil(threads));
-        let mut others = vec![vec![T::ZERO; grad_w.len()]; shares.clone().count() - 1];
+        let mut others = memory::collect(shares.clone().skip(1).map(|_| memory::zeroed::<T>(grad_w.len())));
         let sums = std::iter::once(&mut *grad_w).chain(others.iter_mut().map(Vec::as_mut_slice));
         for_each(
             executor,
@@ -147,10 +148,10 @@ fn sum_rows<T: Real, S: Simd>(
     simd: S,
     layout: &Layout,
     tiles: Range<usize>,
-    grad: Matrix<'_, T>,
-    x: Matrix<'_, T>,
+    [grad, x]: [Matrix<'_, T>; 2],
     sums: &mut [T],
     scratch: &mut Scratch,
+    executor: &dyn Executor,
 ) {
     let (lanes, side, rows) = (lanes::<T, S>(), layout.by_output(), x.shape()[0]);
     let (block, lines) = (side.block, &side.entries);
@@ -164,6 +165,7 @@ fn sum_rows<T: Real, S: Simd>(
     let [grad_buffer, x_buffer] = scratch.buffers([grad_strips.buffer_len(), x_strips.buffer_len()]);
     let mut columns = Vec::new();
     for rows in pieces(0..rows, STRETCH) {
+        executor.stop_if_interrupted();
         for (strips, source, buffer) in
             [(&grad_strips, grad, &mut *grad_buffer), (&x_strips, x, &mut *x_buffer)]
         {
@@ -184,7 +186,7 @@ fn sum_rows<T: Real, S: Simd>(
                 }
                 let mut strip = x_strips.start(entry.across as usize);
                 for cols in pieces(0..width, x_strips.width) {
-                    columns.push(Column { strip, weight: tile + cols.start, width: cols.len() });
+                    columns.add(Column { strip, weight: tile + cols.start, width: cols.len() });
                     strip += x_strips.stride;
                 }
             }

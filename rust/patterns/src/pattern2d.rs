@@ -76,6 +76,11 @@ impl Pattern2d {
         Ok(columns)
     }
 
+    /// The runs of active columns of `row` within `cols`, ascending. No other column costs anything.
+    pub fn runs(&self, row: u64, cols: Range<u64>) -> Result<Vec<Range<u64>>> {
+        self.rule.selected(row, (!cols.is_empty()).then_some(cols).as_slice())
+    }
+
     pub fn layout(&self, rows: Range<u64>, cols: u64) -> Result<Layout> {
         let mut layout = Layout { offsets: vec![0], runs: Vec::new() };
         self.for_each_row(rows, cols, |_, runs| {

@@ -2,9 +2,11 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
+use crate::memory;
+
 const CACHE_LINE: usize = 64;
 
-/// A buffer that starts on a cache line, so that no vector in it straddles two.
+/// A buffer that starts on a cache line, so that no vector in it straddles two. It allocates through [`memory`].
 #[derive(Debug)]
 pub struct AlignedVec<T> {
     storage: Vec<T>,
@@ -20,7 +22,7 @@ impl<T> Default for AlignedVec<T> {
 
 impl<T: Pod> AlignedVec<T> {
     pub fn zeroed(len: usize) -> Self {
-        let storage = vec![T::zeroed(); len + CACHE_LINE / size_of::<T>()];
+        let storage = memory::zeroed::<T>(len.saturating_add(CACHE_LINE / size_of::<T>()));
         let start = storage.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
         Self { storage, start, len }
     }
@@ -28,7 +30,8 @@ impl<T: Pod> AlignedVec<T> {
     /// Changes the length, allocating only to grow past every earlier length. The contents are then arbitrary.
     #[inline]
     pub fn reuse(&mut self, len: usize) -> &mut [T] {
-        if self.start + len > self.storage.len() {
+        if len > self.storage.len() - self.start {
+            *self = Self::default();
             *self = Self::zeroed(len);
         }
         self.len = len;

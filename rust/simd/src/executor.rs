@@ -3,6 +3,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::Stop;
+
 /// A pool of threads.
 pub trait Executor: Sync {
     /// How many tasks can run at once; at least 1.
@@ -12,6 +14,17 @@ pub trait Executor: Sync {
     /// as threads come free, so put the heaviest first. They may all run on one thread, so none may wait for a
     /// later one. A task's panic is resumed in the caller.
     fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync));
+
+    /// Whether the caller wants the work given up. Any thread may ask, every few microseconds at most.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    fn stop_if_interrupted(&self) {
+        if self.is_interrupted() {
+            Stop::Interrupted.raise();
+        }
+    }
 }
 
 /// Up to this many threads, started for each call. `ScopedThreads(1)` runs everything in the caller.

@@ -26,8 +26,10 @@ mod executor;
 mod instruction_set;
 mod matmul;
 mod matrix;
+pub mod memory;
 mod pack;
 mod real;
+mod stop;
 mod tile;
 
 pub use aligned::AlignedVec;
@@ -38,4 +40,5 @@ pub use matmul::{Scratch, Write, matmul, matmul_packed, matmul_packed_from};
 pub use matrix::{Matrix, MatrixMut};
 pub use pack::{PANEL_VECTORS, Packed, Panels, copy_matrix, pack};
 pub use real::{Real, Vector, lanes, load, splat, store};
+pub use stop::Stop;
 pub use tile::accumulate_tile;

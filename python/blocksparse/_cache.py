@@ -1,0 +1,73 @@
+"""A cache of the most recently used items, safe under threads and forks."""
+
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+_Item = TypeVar("_Item")
+
+
+class Cache(Generic[_Item]):
+    """Holds up to `most_items` items, whose sizes add up to at most `most_size`."""
+
+    def __init__(self, most_items: int, most_size: int | None = None) -> None:
+        self.most_items, self.most_size = most_items, most_size
+        self._start()
+        _caches.add(self)
+
+    def _start(self) -> None:
+        # Reentrant, since a signal handler or a finalizer may run while it is held.
+        self._lock = threading.RLock()
+        self._entries: OrderedDict[Hashable, tuple[_Item, int]] = OrderedDict()
+        self.size = 0
+
+    @property
+    def items(self) -> dict[Hashable, _Item]:
+        """A snapshot, from the least recently used to the most."""
+        with self._lock:
+            return {key: item for key, (item, _) in self._entries.items()}
+
+    def get(self, key: Hashable) -> _Item | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    def put(self, key: Hashable, item: _Item, size: int = 0) -> None:
+        """Replaces what `key` held. An item that is too large by itself is not kept."""
+        most_size = sys.maxsize if self.most_size is None else self.most_size
+        with self._lock:
+            self.size -= self._entries.pop(key, (None, 0))[1]
+            if size > most_size:
+                return
+            self._entries[key] = item, size
+            self.size += size
+            while self._entries and (len(self._entries) > self.most_items or self.size > most_size):
+                self.size -= self._entries.popitem(last=False)[1][1]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.size = 0
+
+
+_caches: "weakref.WeakSet[Cache[Any]]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A thread that held a lock at the fork is gone, and may have left its cache half changed."""
+    for cache in _caches:
+        if cache._lock.acquire(blocking=False):
+            cache._lock.release()
+        else:
+            cache._start()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
