@@ -32,6 +32,7 @@ _DEFAULTS: dict[str, Any] = {
     "global_block_indices": [0],
     "global_block_end_indices": None,
 }
+_FILE_LIMIT = (4 << 20, "a DeepSpeed config takes a few kilobytes, so check that this is the right file")
 
 
 def load(
@@ -53,7 +54,7 @@ def load(
         section = _Section(config, seq_len, seed)
         patterns = section.patterns(heads)
     elif isinstance(config, str | os.PathLike):
-        with files.reading(config) as text:
+        with files.reading(config, _FILE_LIMIT) as text:
             section = _Section(_parse(text), seq_len, seed)
             patterns = section.patterns(heads)
     else:
@@ -65,10 +66,10 @@ def load(
 
 def _parse(text: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise ValueError(f'duplicate key "{key}"; give it once')
-        return dict(pairs)
+        if len(found := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f'duplicate key "{key}"; give it once')
+        return found
 
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
@@ -88,14 +89,18 @@ class _Section:
             config, self.path = config["sparse_attention"], "sparse_attention"
         if not isinstance(config, Mapping):
             raise PatternError(f"expected an object, not {reprlib.repr(config)}", field=self.path)
+        if not self.path:
+            _refuse_other_formats(config)
         if config and not self.path and not _DEFAULTS.keys() & config.keys():
             raise PatternError(
                 f'the config has no "sparse_attention" section, and none of its keys belongs in one: '
                 f"{reprlib.repr(list(config))}; a model trained without that section has dense attention"
             )
-        self.values = {**_DEFAULTS, **config}
+        self.given, self.values = config.keys(), {**_DEFAULTS, **config}
         self.seed = seed
         self.mode = self.choice("mode", _MODES)
+        if self.mode == "local":
+            self.values["attention"] = config.get("attention", "unidirectional")
         self.block = self.number("block", least=1)
         if seq_len % self.block:
             raise PatternError(
@@ -106,15 +111,24 @@ class _Section:
         check_count("seq_len", self.blocks)
 
     def patterns(self, heads: int) -> list[BlockPattern2d]:
+        distinct = 1
         if self.flag("different_layout_per_head"):
-            return [_MODES[self.mode](self, head) for head in range(heads)]
-        return [_MODES[self.mode](self, 0)] * heads
+            if self.is_random:
+                distinct = heads
+                per_row = min(self.number("num_random_blocks"), self.blocks)
+                check_count("the layout", heads * self.blocks * per_row)
+            elif self.mode == "fixed":
+                distinct = min(heads, self.number("num_different_global_patterns", least=1))
+        layouts = [_MODES[self.mode](self, head) for head in range(distinct)]
+        return list(itertools.islice(itertools.cycle(layouts), heads))
 
     def caveats(self) -> Iterable[str]:
         for key in self.values:
             if key not in _DEFAULTS and (meant := str(key).strip().lower()) in _DEFAULTS:
                 yield f'The key "{key}" is ignored, as it was by DeepSpeed. Did you mean "{meant}"?'
-        if self.mode in ("variable", "bigbird") and self.number("num_random_blocks"):
+        if self.mode == "local" and "num_local_blocks" in self.given:
+            yield 'In local mode "num_local_blocks" is ignored. Did you mean "num_sliding_window_blocks"?'
+        if self.is_random:
             yield (
                 "DeepSpeed drew its random blocks from an unseeded generator, so these are not the ones "
                 "that a model was trained with. For those, use the checkpoint's master_layout buffer: "
@@ -152,6 +166,14 @@ class _Section:
             raise self.error(key, f"must be a list of whole numbers, {least} or more")
         return [int(value) for value in values]
 
+    def indices(self, key: str) -> list[int]:
+        """Blocks, where a negative one counts from the end."""
+        return self.numbers(key, least=-self.blocks)
+
+    @property
+    def is_random(self) -> bool:
+        return self.mode in ("variable", "bigbird") and self.number("num_random_blocks") > 0
+
     @property
     def unidirectional(self) -> bool:
         return self.choice("attention", ("bidirectional", "unidirectional")) == "unidirectional"
@@ -162,9 +184,48 @@ class _Section:
 
 def _is_whole(value: Any, least: int) -> bool:
     try:
-        return whole("", int(value) if isinstance(value, float) and value.is_integer() else value) >= least
-    except (TypeError, ValueError):
+        number = int(value) if isinstance(value, float) and value.is_integer() else value
+        if number < 0:
+            return -whole("", -number) >= least
+        return whole("", number) >= least
+    except (TypeError, ValueError, RuntimeError):
         return False
+
+
+def _refuse_other_formats(config: Mapping[Any, Any]) -> None:
+    """These keep their sparsity under other keys, and would otherwise pass for dense models."""
+    keys = {str(key).replace("-", "_"): value for key, value in config.items()}
+    if "attention_config" in keys or "sparsity_config" in keys:
+        raise PatternError(_neox_advice(keys.get("attention_config"), keys.get("sparsity_config")))
+    for key, value in config.items():
+        if isinstance(value, Mapping) and "sparse_attention" in value:
+            raise PatternError(f'the DeepSpeed config is inside "{key}"; pass config["{key}"]')
+        if str(key).strip().lower().replace("-", "_") == "sparse_attention":
+            raise PatternError(f'DeepSpeed ignored the key "{key}"; did you mean "sparse_attention"?')
+
+
+def _neox_advice(layers: Any, settings: Any) -> str:
+    """GPT-NeoX names a kind of attention for each layer, and makes a DeepSpeed section of `settings` for each."""
+    settings = dict(settings) if isinstance(settings, Mapping) else {}
+    window = settings.get("num_local_blocks", settings.get("num_sliding_window_blocks", 4))
+    one_way = {"attention": "unidirectional", "horizontal_global_attention": False}
+    sections = {
+        "local": {"mode": "local", "block": settings.get("block", 16), "num_sliding_window_blocks": window},
+        "sparse_fixed": {"mode": "fixed", **settings, **one_way},
+        "sparse_variable": {"mode": "variable", **settings, **one_way},
+        "bigbird": {"mode": "bigbird", "num_random_blocks": 1, **settings, "attention": "unidirectional"},
+        "bslongformer": {"mode": "bslongformer", **settings, "attention": "unidirectional"},
+    }
+    named = repr(layers)
+    advice = [
+        f'for its "{kind}" layers pass {json.dumps(section, default=repr)}'
+        for kind, section in sections.items()
+        if repr(kind) in named
+    ]
+    dense = '"global" and "flash" layers have dense causal attention, which is BlockPattern2d.dense'
+    return "; ".join(
+        ['this is a GPT-NeoX config, whose "attention_config" gives each layer a kind', *advice, dense]
+    )
 
 
 def _dense(section: _Section, head: int) -> BlockPattern2d:
@@ -184,10 +245,9 @@ def _fixed(section: _Section, head: int) -> BlockPattern2d:
 
     # Only in a short last window can the group pass the end, and there it moves back.
     first = window - (1 + head % variants) * group
-    starts = (
-        max(min(start + first, section.blocks - group), 0) for start in range(0, section.blocks, window)
-    )
-    groups = [range(start, min(start + group, section.blocks)) for start in starts]
+    starts = (min(start + first, section.blocks - group) for start in range(0, section.blocks, window))
+    # If it is longer than the sequence its start is negative, which DeepSpeed's slice counts from the end.
+    groups = [range(section.blocks)[start : start + group] for start in starts]
     return section.directed(BlockPattern2d.segments(section.block, window)) | _seen_globally(section, groups)
 
 
@@ -210,7 +270,12 @@ def _bigbird(section: _Section, head: int) -> BlockPattern2d:
 
 
 def _bslongformer(section: _Section, head: int) -> BlockPattern2d:
-    return section.directed(_band_and_cross(section, [*itertools.chain(*_listed_groups(section))]))
+    return section.directed(_band_and_cross(section, _members(_listed_groups(section))))
+
+
+def _local(section: _Section, head: int) -> BlockPattern2d:
+    half = section.number("num_sliding_window_blocks") // 2
+    return BlockPattern2d.window(section.block, half, 0 if section.unidirectional else half)
 
 
 _MODES: dict[str, Callable[[_Section, int], BlockPattern2d]] = {
@@ -219,22 +284,33 @@ _MODES: dict[str, Callable[[_Section, int], BlockPattern2d]] = {
     "variable": _variable,
     "bigbird": _bigbird,
     "bslongformer": _bslongformer,
+    "local": _local,
 }
 
 
 def _listed_groups(section: _Section) -> list[range]:
-    starts = section.numbers("global_block_indices")
-    ends = [start + 1 for start in starts]
-    if section.values["global_block_end_indices"] is not None:
-        ends = section.numbers("global_block_end_indices")
-        if len(ends) != len(starts) or any(map(operator.ge, starts, ends)):
-            raise section.error("global_block_end_indices", f"must give a later end to each of {starts}")
-    return [range(start, min(end, section.blocks)) for start, end in zip(starts, ends, strict=True)]
+    starts, blocks = section.indices("global_block_indices"), range(section.blocks)
+    if section.values["global_block_end_indices"] is None:
+        return [blocks[start:][:1] for start in starts]
+    ends = section.indices("global_block_end_indices")
+    if len(ends) != len(starts) or any(map(operator.ge, starts, ends)):
+        raise section.error(
+            "global_block_end_indices", f"must give a later end to each of {reprlib.repr(starts)}"
+        )
+    return [blocks[start:end] for start, end in zip(starts, ends, strict=True)]
+
+
+def _members(groups: list[range]) -> list[int]:
+    """Each block once, in time that does not grow with the groups' overlap."""
+    members: list[int] = []
+    for group in sorted(groups, key=lambda group: group.start):
+        members += range(max(group.start, members[-1] + 1 if members else 0), group.stop)
+    return members
 
 
 def _seen_globally(section: _Section, groups: list[range]) -> BlockPattern2d:
     """Groups of columns that every row sees or, if unidirectional, every row from the group's start on."""
-    members = [block for group in groups for block in group]
+    members = _members(groups)
     columns = section.directed(BlockPattern2d.columns(section.block, members))
     if section.flag("horizontal_global_attention"):
         if section.unidirectional:

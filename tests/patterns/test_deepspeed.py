@@ -34,7 +34,7 @@ def test_fixed_layouts_at_every_length_and_head(attention, window, group):
     heads, one_way = window // group, attention == "unidirectional"
     config = {"block": 1, "attention": attention, "num_local_blocks": window, "num_global_blocks": group}
     config |= {"different_layout_per_head": True, "num_different_global_patterns": heads}
-    for blocks, head in itertools.product(range(group, 15), range(heads)):
+    for blocks, head in itertools.product(range(1, 15), range(heads)):
         expected = torch.zeros(blocks, blocks, dtype=torch.bool)
         for start in range(0, blocks, window):
             expected[start : start + window, start : start + window] = True
@@ -43,6 +43,55 @@ def test_fixed_layouts_at_every_length_and_head(attention, window, group):
             first = min(start + window - (1 + head) * group, blocks - group)
             expected[first if one_way else 0 :, first : first + group] = True
         assert torch.equal(deepspeed.load(config, heads=heads, seq_len=blocks)[head].grid(blocks), expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "rows"),
+    [
+        ({"mode": "local"}, "1000 1100 0110 0011"),
+        ({"mode": "local", "attention": "bidirectional"}, "1100 1110 0111 0011"),
+        ({"mode": "local", "num_sliding_window_blocks": 4}, "1000 1100 1110 0111"),
+        ({"mode": "local", "num_sliding_window_blocks": 1}, "1000 0100 0010 0001"),
+        ({"mode": "bslongformer", "global_block_indices": [0, -1]}, "11111 11101 11111 10111 11111"),
+        (
+            {"mode": "variable", "local_window_blocks": [1], "global_block_indices": [-3]}
+            | {"global_block_end_indices": [-1], "attention": "unidirectional"},
+            "1000 0110 0110 0111",
+        ),
+        ({"attention": "unidirectional", "num_local_blocks": 6, "num_global_blocks": 3}, "10 11"),
+    ],
+)
+def test_local_windows_and_blocks_counted_from_the_end(config, rows):
+    blocks = len(rows.split())
+    assert drawn(deepspeed.load(config, heads=1, seq_len=16 * blocks)[0], blocks) == rows.split()
+
+
+def test_a_neox_config_is_told_what_to_pass():
+    config = {
+        "attention_config": [[["local", "global"], "all"]],
+        "sparsity_config": {"block": 16, "num_local_blocks": 32},
+    }
+    section = {"mode": "local", "block": 16, "num_sliding_window_blocks": 32}
+    with pytest.raises(PatternError, match="GPT-NeoX") as refusal:
+        deepspeed.load(config, heads=1, seq_len=2048)
+    assert json.dumps(section) in str(refusal.value)
+    assert deepspeed.load(section, heads=1, seq_len=2048)[0].iter_cols(32, 128) == list(range(16, 33))
+    with pytest.warns(UserWarning, match='Did you mean "num_sliding_window_blocks"'):
+        deepspeed.load({"mode": "local", "num_local_blocks": 32}, heads=1, seq_len=2048)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "ds.json", "wb") as file:
+        file.truncate(200_000_000)
+    with pytest.raises(PatternError, match="limit of 4 MiB"):
+        deepspeed.load(tmp_path / "ds.json", heads=1, seq_len=16)
+
+
+def test_overlapping_groups_and_equal_heads_are_listed_once():
+    config = {"mode": "bslongformer", "block": 1, "different_layout_per_head": True}
+    config |= {"global_block_indices": [1] * 10_000, "global_block_end_indices": [50_000] * 10_000}
+    patterns = deepspeed.load(config, heads=10_000, seq_len=60_000)
+    assert patterns[-1].iter_cols(59_999, 60_000) == [*range(1, 50_000), 59_998, 59_999]
 
 
 def test_a_file_a_whole_config_and_a_section_agree(tmp_path):
@@ -104,7 +153,15 @@ def test_long_layouts_stay_small():
         ({"num_different_global_patterns": 2}, "needs different_layout_per_head"),
         ({"horizontal_global_attention": True, "attention": "unidirectional"}, "bidirectional"),
         ({"mode": "variable", "local_window_blocks": []}, "at least one size"),
-        ({"mode": "variable", "global_block_indices": [-1]}, "global_block_indices"),
+        ({"mode": "variable", "global_block_indices": [-9]}, "global_block_indices.*-8 or more"),
+        ({"mode": "variable", "global_block_indices": [True]}, "global_block_indices"),
+        ({"deepspeed": {"sparse_attention": {}}}, r'pass config\["deepspeed"\]'),
+        ({"sparse-attention": {}}, 'did you mean "sparse_attention"'),
+        (
+            {"attention-config": [[["sparse_fixed"], 12]]},
+            'NeoX.*"mode": "fixed", "attention": "unidirectional"',
+        ),
+        ({"attention_config": [[["global"], 12]], "sparsity_config": {}}, "NeoX.*dense causal"),
         ({"mode": "variable", "global_block_end_indices": [0]}, "later end"),
         ({"mode": "bslongformer", "global_block_end_indices": [1, 2]}, "later end"),
     ],

@@ -12,14 +12,16 @@ from .errors import MissingFileError, PatternError, UnreadableFileError
 
 PathLike = str | os.PathLike[str]
 
+# The most bytes, and the advice for a larger file.
+Limit = tuple[int, str]
+
 MAX_FILE_BYTES = 256 << 20
 
 
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise PatternError(
-            f"the JSON is larger than the limit of {MAX_FILE_BYTES >> 20} MiB; use a rule or larger blocks"
-        )
+def check_size(size: int, limit: Limit | None = None) -> None:
+    most, way_out = limit or (MAX_FILE_BYTES, "use a rule or larger blocks")
+    if size > most:
+        raise PatternError(f"the JSON is larger than the limit of {most >> 20} MiB; {way_out}")
 
 
 def decode(data: str | bytes | bytearray | memoryview) -> str:
@@ -40,24 +42,24 @@ def decode(data: str | bytes | bytearray | memoryview) -> str:
 
 
 @contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[str]:
+def reading(path: PathLike, limit: Limit | None = None) -> Iterator[str]:
     """The text of a file. A `PatternError` from inside the block gets the file's name."""
     name = os.fsdecode(path)
     try:
-        yield decode(_read(name))
+        yield decode(_read(name, limit))
     except PatternError as error:
         raise error._in_file(name) from None
 
 
-def _read(name: str) -> bytearray:
+def _read(name: str, limit: Limit | None) -> bytearray:
     data = bytearray()
     try:
         with open(name, "rb") as file:
-            check_size(os.fstat(file.fileno()).st_size)
+            check_size(os.fstat(file.fileno()).st_size, limit)
             # A pipe has no size to check beforehand.
             while chunk := file.read(1 << 20):
                 data += chunk
-                check_size(len(data))
+                check_size(len(data), limit)
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else UnreadableFileError
         unreadable = kind(f"cannot read the file: {error.strerror}")
