@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -71,6 +72,11 @@ def test_importing_and_scanning_load_nothing_heavy():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"
     )
+
+
+def test_the_version_is_that_of_the_crates():
+    manifest = tomllib.loads((Path(__file__).parents[1] / "Cargo.toml").read_text())
+    assert blocksparse.__version__ == manifest["workspace"]["package"]["version"]
 
 
 def test_errors_are_of_the_promised_kinds():

@@ -9,6 +9,8 @@ from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, Patter
 from ._scan import ScanError, explain, scan
 from ._selection import Mask, combine, m, param_groups, partition
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BlockPattern1d",
     "BlockPattern2d",

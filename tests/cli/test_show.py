@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,3 +109,13 @@ def test_as_a_module_on_an_ascii_terminal(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "blocksparse", "show", tmp_path / "dense.json", "--length", "2"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.endswith("##.\n####\n")
+
+
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [("draw", MemoryError()), ("default_blocks", RuntimeError("DefaultCPUAllocator: can't allocate memory"))],
+)
+def test_a_lack_of_memory_gives_one_message_and_status_2(show, monkeypatch, place, error):
+    monkeypatch.setattr(pictures, place, mock.Mock(side_effect=error))
+    status, out, err = show(P.strided(1, 2))
+    assert (status, out, err.count("\n")) == (2, "", 1) and "not enough memory" in err

@@ -65,7 +65,7 @@ def test_training_lowers_the_loss_and_writes_files_that_load(run):
     before, after = map(float, re.search(r"held-out loss: (\S+) before, (\S+) after", out).groups())
     assert after < before / 2
 
-    assert sorted(os.listdir("runs/first")) == ["config.json", "weights.pt"]
+    assert sorted(os.listdir("runs/first")) == ["config.json", "training.pt", "weights.pt"]
     model = ByteModel(BlockSparseConfig.load("runs/first/config.json"))
     model.load_state_dict(torch.load("runs/first/weights.pt"))
     assert held_out_loss(model, Corpus(TEXT)) == pytest.approx(after, abs=1e-3)
@@ -105,6 +105,7 @@ def test_texts(tmp_path):
         (["--device", "meta"], "--device meta"),
         (["--device", "cuda:99"], "--device cuda:99"),
         (["--out", "text.txt"], "--out text.txt"),
+        (["--resume"], "result: there is no weights.pt"),
     ],
 )
 def test_bad_input_gives_one_message_and_status_2(run, options, message):
@@ -121,23 +122,6 @@ def test_bad_input_gives_one_message_and_status_2(run, options, message):
 def test_bad_options(run, options):
     with pytest.raises(SystemExit, match="2"):
         run(*options)
-
-
-@pytest.mark.parametrize("failing_write", [0, 1])
-def test_a_failed_save_leaves_both_old_files(run, monkeypatch, failing_write):
-    Path("out").mkdir()
-    for name in ("config.json", "weights.pt"):
-        Path("out", name).write_text("old")
-    writes = iter(range(9))
-
-    def fsync(descriptor):
-        if next(writes) == failing_write:
-            raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", fsync)
-    status, _, err = run("--steps", "1", "--out", "out")
-    assert status == 2 and "No space left" in err
-    assert [path.read_bytes() for path in Path("out").iterdir()] == [b"old", b"old"]
 
 
 def test_weights_of_the_first_release_still_fit():

@@ -1,13 +1,15 @@
-"""Check a JSON file that holds a config or a pattern, and draw its blocks."""
+"""Check a JSON file that holds a config or a pattern, or the config of a run, and draw its blocks."""
 
 import argparse
 import contextlib
+import os
 import re
 import shutil
 import sys
 from dataclasses import dataclass
 
 from .._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError, files, pictures
+from .runs import CONFIG
 from .usage import UsageError, whole_number
 
 _ITEMS_IN_SUMMARY = 32
@@ -24,7 +26,7 @@ class Panel:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a config, a 1-D pattern or a 2-D pattern")
+    parser.add_argument("file", metavar="FILE", help="a config, a 1-D or 2-D pattern, or the folder of a run")
     parser.add_argument(
         "--length",
         type=whole_number(1),
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    value = _load(arguments.file)
+    value = _load(os.path.join(arguments.file, CONFIG) if os.path.isdir(arguments.file) else arguments.file)
     if isinstance(value, BlockSparseConfig):
         panels = [_panel("latent", value.latent, None), _panel("time", value.time, arguments.length)]
         lines = [f"  {panel.name}: {panel.pattern._core.describe(_ITEMS_IN_SUMMARY)}\n" for panel in panels]
@@ -45,10 +47,16 @@ def run(arguments: argparse.Namespace) -> None:
         summary = value._core.describe(_ITEMS_IN_SUMMARY)
 
     # Nothing is printed until nothing can fail.
-    sections = [summary, *map(_as_text, panels)]
-    if arguments.png is not None:
-        _write_png(panels, arguments.png)
-        sections.append(f"wrote {arguments.png}")
+    try:
+        sections = [summary, *map(_as_text, panels)]
+        if arguments.png is not None:
+            _write_png(panels, arguments.png)
+            sections.append(f"wrote {arguments.png}")
+    except (MemoryError, PatternError) as error:
+        cause = "there is not enough memory" if isinstance(error, MemoryError) else error
+        raise UsageError(
+            f"cannot draw {panels[-1].blocks} blocks: {cause}; pass a smaller --length"
+        ) from None
     print("\n\n".join(sections))
 
 

@@ -1,26 +1,28 @@
 """Train a small byte-level language model from a JSON config, and compare its speed with plain torch."""
 
 import argparse
+import contextlib
 import copy
-import io
+import dataclasses
 import math
 import os
 import statistics
 import sys
-import tempfile
 import textwrap
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from .._backend import BACKENDS
-from .._patterns import BlockSparseConfig, files
+from .._patterns import BlockSparseConfig
 from ..demo import _HIDDEN, ByteModel
+from . import runs, sample
 from .baseline import plain_copy
 from .corpus import Corpus, read_text
-from .trainer import BATCH, Trainer, held_out_loss, process_group, rank_and_world
-from .usage import UsageError, whole_number
+from .trainer import BATCH, Trainer, deferred_interrupt, held_out_loss, process_group, rank_and_world
+from .usage import UsageError, usable_device, whole_number
 
 DEFAULT_CONFIG = Path(__file__).with_name("default_config.json")
 
@@ -32,43 +34,58 @@ _TIMED_STEPS = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--config",
-        metavar="FILE",
-        default=DEFAULT_CONFIG,
-        help="a BlockSparseConfig (default: a packaged one)",
-    )
+    add("--config", metavar="FILE", help="a BlockSparseConfig (default: a packaged one)")
     add("--text", metavar="FILE", help="the text to learn (default: Python's reference manual)")
-    add("--steps", metavar="N", type=whole_number(1), default=_STEPS, help="default: %(default)s")
+    add("--steps", metavar="N", type=whole_number(1), help=f"steps in all (default: {_STEPS})")
     add("--backend", choices=BACKENDS, default="auto", help="default: %(default)s")
     add("--device", metavar="D", default="cpu", help="a torch device (default: %(default)s)")
-    add("--seed", metavar="S", type=whole_number(0), default=0, help="default: %(default)s")
-    add("--out", metavar="DIR", type=Path, help="write weights.pt and config.json to this folder")
+    add("--seed", metavar="S", type=whole_number(0), help="default: 0")
+    add("--out", metavar="DIR", type=Path, help="save the run in this folder, at its end or at Ctrl-C")
+    add("--resume", action="store_true", help="go on with the run in --out, whose options are the defaults")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = BlockSparseConfig.load(arguments.config)
-    corpus = Corpus(read_text(arguments.text))
-    device = _device(arguments.device, arguments.backend)
-    if arguments.out is not None:
-        _prepare(arguments.out)
-
+    folder: Path | None = arguments.out
+    if arguments.resume and folder is None:
+        raise UsageError("--resume needs --out DIR, the folder of the run to go on with")
+    saved = runs.load_progress(folder) if folder and arguments.resume else None
+    _fill_defaults(arguments, saved)
     torch.manual_seed(arguments.seed)
-    model = ByteModel(config, backend=arguments.backend).to(device)
-    with process_group(device):
-        trainer = Trainer(model, corpus, steps=arguments.steps, seed=arguments.seed)
+    model = _model(arguments)
+    text = read_text(arguments.text)
+    corpus, device = Corpus(text), usable_device(arguments.device)
+    if arguments.backend == "native" and device.type != "cpu":
+        raise UsageError(f"--backend native runs on the CPU alone, not on {device}; use --backend auto")
+    if folder:
+        runs.prepare(folder)
+
+    holding = deferred_interrupt(device) if folder else contextlib.nullcontext(lambda: False)
+    with process_group(device), holding as is_interrupted:
+        trainer = Trainer(model.to(device), corpus, steps=arguments.steps, seed=arguments.seed)
         rank, world = rank_and_world()
+        if folder and saved:
+            _restore(trainer, saved, folder)
         if rank > 0:
-            for _ in range(arguments.steps):
+            while trainer.done < trainer.steps and not is_interrupted():
                 trainer.step()
             return
+        source = None if arguments.text is None else os.path.abspath(arguments.text)
+        progress = runs.Progress(trainer.steps, arguments.seed, source, runs.digest(text), world, {})
         print(_describe(model, corpus, world), flush=True)
+        if arguments.resume:
+            print(_describe_resumption(trainer, saved, progress), flush=True)
         before = held_out_loss(model, corpus)
-        _train_with_progress(trainer, arguments.steps)
+        _train_with_progress(trainer, is_interrupted)
+        if folder:
+            progress = dataclasses.replace(progress, trainer=trainer.state_dict())
+            aside = runs.save(folder, model, progress, keep_earlier=saved is None)
+            if aside:
+                print(f"moved the earlier run to {aside}")
+            print(f"wrote {folder / runs.WEIGHTS}, {folder / runs.CONFIG} and {folder / runs.PROGRESS}")
 
-    if arguments.out is not None:
-        _save(model, arguments.out)
-        print(f"wrote {arguments.out / 'weights.pt'} and {arguments.out / 'config.json'}")
+    if trainer.done < trainer.steps:
+        hint = f"step {trainer.done} of {trainer.steps} is saved; add --resume to go on"
+        raise KeyboardInterrupt(hint) if folder else BrokenPipeError
     after = held_out_loss(model, corpus)
     print(f"\nheld-out loss: {before:.3f} before, {after:.3f} after (nats a byte)")
     print(f"\nsample:\n{textwrap.indent(_sample(model, corpus), '    ')}", flush=True)
@@ -78,43 +95,49 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"    dense masks and a Python loop {plain:9,.0f} tokens/s")
 
 
-def _device(name: str, backend: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.zeros(1, device=device).item()
-    # Each kind of device that a build lacks fails in its own way.
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0].split(". ")[0]
-        raise UsageError(f"--device {name}: {cause}; use cpu or a device that this machine has") from None
-    if backend == "native" and device.type != "cpu":
-        raise UsageError(f"--backend native runs on the CPU alone, not on {device}; use --backend auto")
-    return device
+def _fill_defaults(arguments: argparse.Namespace, saved: runs.Progress | None) -> None:
+    if saved and arguments.seed not in (None, saved.seed):
+        raise UsageError(
+            f"--seed {arguments.seed}: the run to resume has seed {saved.seed}; leave the option out"
+        )
+    for name, default in {"steps": _STEPS, "seed": 0, "text": None}.items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, getattr(saved, name) if saved else default)
 
 
-def _prepare(folder: Path) -> None:
-    """Find out now, not after the training, whether the folder can be written."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"--out {folder}: cannot write to a folder there: {error.strerror}") from None
+def _model(arguments: argparse.Namespace) -> ByteModel:
+    if not arguments.resume:
+        config = BlockSparseConfig.load(DEFAULT_CONFIG if arguments.config is None else arguments.config)
+        return ByteModel(config, backend=arguments.backend)
+    model = runs.load_model(arguments.out, arguments.backend)
+    if arguments.config is not None and BlockSparseConfig.load(arguments.config) != model.config:
+        raise UsageError(
+            f"--config {arguments.config} differs from {arguments.out / runs.CONFIG}; leave the option out, "
+            "or start a new run without --resume"
+        )
+    return model
 
 
-def _save(model: ByteModel, folder: Path) -> None:
-    # Writing to a file, torch.save would report a full disk as an obscure RuntimeError.
-    weights = io.BytesIO()
-    torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()}, weights)
-    try:
-        # Both files are written before either takes the place of an old one.
-        with files.replacing(folder / "weights.pt") as file:
-            file.write(weights.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-            model.config.save(folder / "config.json")
-    except OSError as error:
-        raise UsageError(f"--out {folder}: cannot write the files: {error.strerror}") from None
+def _restore(trainer: Trainer, saved: runs.Progress, folder: Path) -> None:
+    with runs.reading(folder / runs.PROGRESS):
+        trainer.load_state_dict(saved.trainer)
+    if trainer.done > trainer.steps:
+        raise UsageError(
+            f"--steps {trainer.steps}: the run in {folder} has done {trainer.done} already; "
+            "give the number of steps in all"
+        )
+
+
+def _describe_resumption(trainer: Trainer, saved: runs.Progress | None, now: runs.Progress) -> str:
+    if saved is None:
+        return f"resume: from the weights alone, at step 0 with a new optimizer, since there is no {runs.PROGRESS}"
+    changes = {
+        "text": saved.text_digest != now.text_digest,
+        "number of processes": saved.processes != now.processes,
+        "learning-rate schedule": saved.steps != now.steps,
+    }
+    changed = "".join(f", with another {name}" for name, differs in changes.items() if differs)
+    return f"resume: from step {trainer.done} of {trainer.steps}{changed}"
 
 
 def _describe(model: ByteModel, corpus: Corpus, world: int) -> str:
@@ -133,22 +156,22 @@ def _describe(model: ByteModel, corpus: Corpus, world: int) -> str:
     )
 
 
-def _train_with_progress(trainer: Trainer, steps: int) -> None:
+def _train_with_progress(trainer: Trainer, is_interrupted: Callable[[], bool]) -> None:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     # A log file keeps every redraw.
     interval = 0.2 if sys.stderr.isatty() else 5
-    with tqdm(total=steps, desc="training", unit="step", mininterval=interval, file=sys.stderr) as progress:
-        for _ in range(steps):
-            progress.set_postfix_str(f"loss {trainer.step():.3f}", refresh=False)
-            progress.update()
+    bar = tqdm(total=trainer.steps, initial=trainer.done, desc="training", unit="step", mininterval=interval)
+    # Ctrl-C also ends a `tee` that reads the bar, and the run must still be saved.
+    with contextlib.suppress(BrokenPipeError), bar:
+        while trainer.done < trainer.steps and not is_interrupted():
+            bar.set_postfix_str(f"loss {trainer.step():.3f}", refresh=False)
+            bar.update()
 
 
 def _sample(model: ByteModel, corpus: Corpus) -> str:
     prompt = bytes(corpus.held_out[:_PROMPT_BYTES].tolist())
-    text = (prompt + model.sample(prompt, _SAMPLE_BYTES)).decode(errors="replace")
-    # A model that has learnt little emits control codes, which a terminal would obey.
-    return "".join(symbol if symbol.isprintable() or symbol == "\n" else "?" for symbol in text)
+    return sample.printable(prompt + model.sample(prompt, _SAMPLE_BYTES))
 
 
 def _tokens_a_second(model: ByteModel, corpus: Corpus, steps: int) -> list[float]:

@@ -3,7 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,6 +45,25 @@ def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+@contextlib.contextmanager
+def deferred_interrupt(device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Holds Ctrl-C back. The function tells whether any process has had one, so all must call it together."""
+    caught = []
+
+    def is_interrupted() -> bool:
+        if not _joined():
+            return bool(caught)
+        count = torch.tensor(len(caught), device=device)
+        dist.all_reduce(count)
+        return bool(count)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+            stack.callback(signal.signal, signal.SIGINT, earlier)
+        yield is_interrupted
+
+
 def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
     """The mean cross-entropy, in nats a byte."""
     windows = windows.to(next(model.parameters()).device)
@@ -65,7 +87,21 @@ class Trainer:
         self.generator = torch.Generator().manual_seed(seed)
         fused = next(model.parameters()).device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.AdamW(model.parameters(), _PEAK_RATE, betas=(0.9, 0.98), fused=fused)
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: _rate(step, steps))
+        self.steps, self.done = steps, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = self.optimizer.state_dict()["state"]
+        return {
+            "done": self.done,
+            "generator": self.generator.get_state(),
+            "optimizer": {key: {name: x.cpu() for name, x in each.items()} for key, each in moments.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The settings stay this optimizer's own, since they depend on the device and on torch's version.
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        self.generator.set_state(state["generator"])
+        self.done = int(state["done"])
 
     def backward(self) -> Tensor:
         """Leave the gradients of the next batch in the parameters, and return this process's loss."""
@@ -79,8 +115,9 @@ class Trainer:
     def step(self) -> Tensor:
         loss = self.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.param_groups[0]["lr"] = _PEAK_RATE * _rate(self.done, self.steps)
         self.optimizer.step()
-        self.schedule.step()
+        self.done += 1
         return loss
 
 
