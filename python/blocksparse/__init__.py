@@ -4,6 +4,7 @@ from . import deepspeed, hf, nn
 from ._attention import attention
 from ._backend import FallbackWarning, UnsupportedError
 from ._buffers import BufferDict, BufferList
+from ._linear_attention import linear_attention
 from ._loop import Loop, PrevTensorRef
 from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError, TopKBlocks
 from ._scan import ScanError, explain, scan
@@ -30,6 +31,7 @@ __all__ = [
     "deepspeed",
     "explain",
     "hf",
+    "linear_attention",
     "m",
     "nn",
     "param_groups",

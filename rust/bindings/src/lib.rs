@@ -2,6 +2,7 @@
 
 mod attention;
 mod linear;
+mod linear_attention;
 mod patterns;
 mod reserve;
 mod runtime;
@@ -14,9 +15,10 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 #[pymodule]
 fn _native(root: &Bound<'_, PyModule>) -> PyResult<()> {
-    let parts: [(&str, Register); 5] = [
+    let parts: [(&str, Register); 6] = [
         ("attention", attention::register),
         ("linear", linear::register),
+        ("linear_attention", linear_attention::register),
         ("patterns", patterns::register),
         ("runtime", runtime::register),
         ("scan", scan::register),
