@@ -257,6 +257,10 @@ impl Pattern2d {
         Ok((layout.offsets.into_pyarray(py), Array2::from(layout.runs).into_pyarray(py)))
     }
 
+    fn later_runs(&self, row: u64, first_col: u64, end_col: u64) -> Result<Vec<(u64, u64)>> {
+        Ok(self.0.later_runs(row, first_col..end_col)?.into_iter().map(|run| (run.start, run.end)).collect())
+    }
+
     fn count(&self, py: Python<'_>, side: u64) -> Result<u64> {
         self.0.count(side, || py.check_signals().map_err(Failure))
     }

@@ -18,6 +18,7 @@
 mod display;
 mod error;
 pub mod json;
+mod later;
 pub mod limits;
 mod neighborhood;
 mod pattern1d;

@@ -64,6 +64,17 @@ impl Neighborhood {
             && self.narrow.iter().all(|axis| axis.seen_by(row).contains(&axis.coordinate(col)))
     }
 
+    /// A run that holds all that the rows from `row` on see.
+    pub fn later(&self, row: u64) -> Run {
+        match self.narrow.first() {
+            _ if row >= self.cells => 0..0,
+            Some(axis) if axis.stride * axis.size == self.cells => {
+                axis.seen_by(row).start * axis.stride..self.cells
+            }
+            _ => 0..self.cells,
+        }
+    }
+
     /// Adds the runs of `row` inside `within` to `out`, at a cost that follows their number.
     pub fn select(&self, row: u64, within: &[Run], out: &mut Vec<Run>) -> Result<()> {
         if row >= self.cells {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use crate::later::Bound;
 use crate::limits::{self, MAX_ENTRIES, MAX_RUNS};
 use crate::rule::{Kind, Pair, Rule};
 use crate::runs::{self, Run};
@@ -79,6 +80,11 @@ impl Pattern2d {
     /// The runs of active columns of `row` within `cols`, ascending. No other column costs anything.
     pub fn runs(&self, row: u64, cols: Range<u64>) -> Result<Vec<Range<u64>>> {
         self.rule.selected(row, (!cols.is_empty()).then_some(cols).as_slice())
+    }
+
+    /// Runs within `cols` that hold every column which is on in `row` or any later row, and perhaps more.
+    pub fn later_runs(&self, row: u64, cols: Range<u64>) -> Result<Vec<Run>> {
+        self.rule.later(Bound::Sometimes, row, (!cols.is_empty()).then_some(cols).as_slice())
     }
 
     pub fn layout(&self, rows: Range<u64>, cols: u64) -> Result<Layout> {

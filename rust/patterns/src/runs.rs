@@ -21,6 +21,14 @@ pub fn push_each(runs: &mut Vec<Run>, ascending: impl Iterator<Item = u64>) {
     ascending.for_each(|col| push(runs, col..col + 1));
 }
 
+/// Adds the parts of `run` that lie inside `within`.
+pub fn clip(run: Run, within: &[Run], out: &mut Vec<Run>) {
+    let first = within.partition_point(|span| span.end <= run.start);
+    for span in within[first..].iter().take_while(|span| span.start < run.end) {
+        push(out, span.start.max(run.start)..span.end.min(run.end));
+    }
+}
+
 /// Makes room for `more` runs in a row, or refuses before any of them is made.
 pub fn reserve(runs: &mut Vec<Run>, more: u64) -> Result<()> {
     limits::check("blocks in one row", more.saturating_add(runs.len() as u64), MAX_ENTRIES)?;

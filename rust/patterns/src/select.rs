@@ -6,7 +6,7 @@
 use crate::Result;
 use crate::limits::MAX_ENTRIES;
 use crate::rule::{Kind, Rule};
-use crate::runs::{self, Run};
+use crate::runs::{self, Run, clip};
 use crate::shuffle::Shuffle;
 
 impl Rule {
@@ -56,10 +56,8 @@ impl Rule {
             Kind::Neighborhood(ref grid) => grid.select(row, within, out)?,
             Kind::Union(ref operands) => unite(operands, row, within, out)?,
             Kind::Intersection(ref operands) => {
-                let of_kind =
-                    |scattered| operands.iter().filter(move |rule| rule.cost().scattered == scattered);
                 out.extend_from_slice(within);
-                for operand in of_kind(false).chain(of_kind(true)) {
+                for operand in narrow_first(operands) {
                     *out = operand.selected(row, out)?;
                 }
             }
@@ -115,11 +113,10 @@ impl Rule {
     }
 }
 
-fn clip(run: Run, within: &[Run], out: &mut Vec<Run>) {
-    let first = within.partition_point(|span| span.end <= run.start);
-    for span in within[first..].iter().take_while(|span| span.start < run.end) {
-        runs::push(out, span.start.max(run.start)..span.end.min(run.end));
-    }
+/// The operands of an intersection, with those that have few runs before the others.
+pub(crate) fn narrow_first(operands: &[Rule]) -> impl Iterator<Item = &Rule> {
+    let of_kind = |scattered| operands.iter().filter(move |rule| rule.cost().scattered == scattered);
+    of_kind(false).chain(of_kind(true))
 }
 
 /// How many of `offset`, `offset + stride`, ... are below `end`.
