@@ -7,6 +7,23 @@ use serde_json::json;
 
 const POINTS: usize = 20_001;
 
+/// The function `name` of `count` points.
+fn apply(
+    kind: &str,
+    name: &str,
+    count: usize,
+    set: InstructionSet,
+    point: &dyn Fn(usize) -> f64,
+) -> Vec<f64> {
+    let access = json!({"offset": 0, "strides": [1]});
+    let write = json!({"op": {"map": name}, "domain": [count], "reads": [{"node": 0, "access": access}], "place": access});
+    let nodes =
+        json!([{"kind": kind, "shape": [count]}, {"kind": kind, "shape": [count], "writes": [write]}]);
+    let program =
+        json!({"nodes": nodes, "carries": [], "slices": [0], "constants": [], "stacks": [1], "sums": []});
+    common::run(&program, 1, set, &|_, index| point(index)).unwrap().remove(0)
+}
+
 /// The largest error on `range`, in units of the last place of the true value, or of `floor` if that is larger.
 fn worst_error(
     kind: &str,
@@ -31,13 +48,7 @@ fn worst_error(
             low + share * (high - low)
         })
     };
-    let access = json!({"offset": 0, "strides": [1]});
-    let write = json!({"op": {"map": name}, "domain": [POINTS], "reads": [{"node": 0, "access": access}], "place": access});
-    let nodes =
-        json!([{"kind": kind, "shape": [POINTS]}, {"kind": kind, "shape": [POINTS], "writes": [write]}]);
-    let program =
-        json!({"nodes": nodes, "carries": [], "slices": [0], "constants": [], "stacks": [1], "sums": []});
-    let results = common::run(&program, 1, set, &|_, index| point(index)).unwrap();
+    let results = apply(kind, name, POINTS, set, &point);
     let error = |(index, &result): (usize, &f64)| {
         let truth = exact(point(index));
         if result == round(truth) {
@@ -46,7 +57,7 @@ fn worst_error(
             (result - truth).abs() / (truth.abs().max(floor).max(tiny) * epsilon)
         }
     };
-    results[0].iter().enumerate().map(error).max_by(f64::total_cmp).unwrap()
+    results.iter().enumerate().map(error).max_by(f64::total_cmp).unwrap()
 }
 
 #[test]
@@ -69,6 +80,33 @@ fn functions_are_within_four_units_in_the_last_place() {
                 let error = worst_error(kind, name, exact, range, floor, set);
                 assert!(error <= 4.0, "{name} of {kind} on {range:?} with {set:?} is off by {error}");
             }
+        }
+    }
+}
+
+#[test]
+fn odd_functions_keep_the_sign_of_zero() {
+    for name in ["sin", "expm1", "log1p", "tanh", "atan", "erf", "asin", "sinh", "asinh", "sqrt"] {
+        for (set, dtype) in InstructionSet::available().flat_map(|set| [(set, "f32"), (set, "f64")]) {
+            // A few numbers and many are compiled differently.
+            for (zero, count) in [(0.0, 2), (-0.0, 2), (0.0, 200), (-0.0, 200)] {
+                let results = apply(dtype, name, count, set, &|_| zero);
+                let is_kept = results.iter().all(|result| result.to_bits() == f64::to_bits(zero));
+                assert!(is_kept, "{name}({zero:?}) of {dtype} with {set:?} is {:?}", results[0]);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_shortcuts_of_a_small_step_change_no_bit() {
+    let point = |index: usize| {
+        [1.5706, 1.57, -1.5699, 1.5709][index % 4] * (1 + index / 8) as f64 + 1e-5 * index as f64
+    };
+    for (set, dtype) in InstructionSet::available().flat_map(|set| [(set, "f32"), (set, "f64")]) {
+        let together = apply(dtype, "sin", 400, set, &point);
+        for (index, &expected) in together.iter().enumerate().take(40) {
+            assert_eq!(apply(dtype, "sin", 1, set, &|_| point(index)), [expected], "{dtype} with {set:?}");
         }
     }
 }

@@ -9,12 +9,14 @@ use crate::{Real, lanes};
 pub enum InstructionSet {
     /// What every machine of the target has: SSE2 on x86-64, Neon on 64-bit Arm, otherwise scalars.
     Portable,
+    /// The same kernels as `Portable`, but scan compiles its loops.
+    Neon,
     Avx2,
     Avx512,
 }
 
-const NARROWEST_FIRST: [InstructionSet; 3] =
-    [InstructionSet::Portable, InstructionSet::Avx2, InstructionSet::Avx512];
+const NARROWEST_FIRST: [InstructionSet; 4] =
+    [InstructionSet::Portable, InstructionSet::Neon, InstructionSet::Avx2, InstructionSet::Avx512];
 
 /// An index into `NARROWEST_FIRST`, or past its end until the first use.
 static CURRENT: AtomicU8 = AtomicU8::new(u8::MAX);
@@ -52,6 +54,7 @@ impl InstructionSet {
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
+            Self::Neon => "neon",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
         }
@@ -60,6 +63,7 @@ impl InstructionSet {
     fn is_available(self) -> bool {
         match (self, Level::new()) {
             (Self::Portable, _) => true,
+            (Self::Neon, _) => cfg!(all(target_arch = "aarch64", target_endian = "little")),
             #[cfg(target_arch = "x86_64")]
             (Self::Avx2, level) => level.as_avx2().is_some(),
             #[cfg(target_arch = "x86_64")]
@@ -89,7 +93,7 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::InstructionSet::Avx2 => $crate::dispatch!(@enter level.as_avx2(), $simd => $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::InstructionSet::Portable => $crate::dispatch!(@enter level.as_sse2(), $simd => $body),
+            _ => $crate::dispatch!(@enter level.as_sse2(), $simd => $body),
             #[cfg(not(target_arch = "x86_64"))]
             _ => $crate::fearless_simd::dispatch!(level, $simd => $body),
         }

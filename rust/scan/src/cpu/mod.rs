@@ -1,6 +1,5 @@
 //! The back end for processors: tiles of rows, their arenas and kernels, and the run.
 
-#[cfg_attr(not(all(unix, target_arch = "x86_64")), path = "jit/absent.rs")]
 mod jit;
 mod kernel;
 mod plan;

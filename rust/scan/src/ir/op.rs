@@ -71,12 +71,6 @@ pub enum Elementwise {
 }
 
 impl Elementwise {
-    /// Those that may call the C library.
-    pub const EXACT: [Self; 15] = {
-        use Elementwise::*;
-        [Fmod, Pow, Sin, Cos, Erf, Erfc, Asin, Acos, Atan2, Sinh, Cosh, Asinh, Acosh, Lgamma, Digamma]
-    };
-
     pub fn arity(self) -> usize {
         use Elementwise::*;
         match self {

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::{Add, Div, Mul, Sub};
 
-use crate::cpu::kernel::maths::{Lane, Primitive};
-use crate::ir::DType;
+use super::integers;
+use crate::cpu::kernel::lane::{Lane, Primitive, arithmetic};
+use crate::cpu::kernel::maths::evaluate;
+use crate::ir::{DType, Elementwise};
 
 /// The index of the step that makes it.
 pub type ValueId = usize;
@@ -25,25 +26,43 @@ pub enum Step {
     Load(Lanes),
     /// What a register that is kept across blocks holds. It is read at most once in a block.
     Pinned(usize),
-    /// With the number of lanes that matter, which only `Exact` looks at.
-    Apply(Primitive, [ValueId; 3], usize),
-    /// The first so many lanes of one value, and the rest of another.
-    Splice(ValueId, ValueId, usize),
+    Apply(Primitive, [ValueId; 3]),
+    /// [`Lane::patch`] of a value, a mask and two arguments, of which so many lanes matter.
+    Patch(Elementwise, [ValueId; 4], usize),
+    /// [`Lane::shortcut`] of a quick value, a mask and the full value, of which so many lanes matter.
+    Shortcut([ValueId; 3], usize),
+    /// The lanes of the second value whose bits are set, and the others of the first.
+    Mix([ValueId; 2], u16),
     /// Swaps neighbouring groups of so many bytes.
     Swap(ValueId, usize),
     Store(Lanes, ValueId),
+    /// These come last in a block.
     Pin(usize, ValueId),
 }
 
 impl Step {
-    pub fn arguments(&self) -> Vec<ValueId> {
-        match *self {
-            Self::Constant(_) | Self::Load(_) | Self::Pinned(_) => Vec::new(),
-            Self::Apply(_, arguments, _) => arguments.to_vec(),
-            Self::Splice(first, rest, _) => vec![first, rest],
-            Self::Swap(value, _) | Self::Store(_, value) | Self::Pin(_, value) => vec![value],
+    pub fn arguments_mut(&mut self) -> &mut [ValueId] {
+        match self {
+            Self::Constant(_) | Self::Load(_) | Self::Pinned(_) => &mut [],
+            Self::Apply(_, arguments) | Self::Shortcut(arguments, _) => arguments,
+            Self::Patch(_, arguments, _) => arguments,
+            Self::Mix(arguments, _) => arguments,
+            Self::Swap(value, _) | Self::Store(_, value) | Self::Pin(_, value) => std::slice::from_mut(value),
         }
     }
+
+    pub fn arguments(mut self) -> Vec<ValueId> {
+        self.arguments_mut().to_vec()
+    }
+}
+
+/// What the formulas of a block may depend on.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub dtype: DType,
+    pub can_scale: bool,
+    /// Whether it has too little work to hide the latency of its instructions.
+    pub is_one_chain: bool,
 }
 
 #[derive(Default)]
@@ -53,7 +72,7 @@ struct Steps {
 }
 
 pub struct Block {
-    dtype: DType,
+    setting: Setting,
     steps: RefCell<Steps>,
 }
 
@@ -62,12 +81,13 @@ pub struct Block {
 pub struct Value<'a> {
     block: &'a Block,
     pub id: ValueId,
+    /// How many of its lanes matter.
     pub lanes: usize,
 }
 
 impl Block {
-    pub fn new(dtype: DType) -> Self {
-        Self { dtype, steps: RefCell::default() }
+    pub fn new(setting: Setting) -> Self {
+        Self { setting, steps: RefCell::default() }
     }
 
     /// Adds a step, or finds it if it has been added before.
@@ -88,6 +108,17 @@ impl Block {
         list.push(step);
     }
 
+    pub fn dtype(&self) -> DType {
+        self.setting.dtype
+    }
+
+    pub fn evaluate<L: Lane>(&self, map: Elementwise, [a, b, c]: [L; 3]) -> L {
+        match self.setting.dtype {
+            DType::I64 => integers::evaluate(map, a, b, c),
+            DType::F32 | DType::F64 => evaluate(map, a, b, c),
+        }
+    }
+
     pub fn finish(self) -> Vec<Step> {
         self.steps.into_inner().list
     }
@@ -96,15 +127,19 @@ impl Block {
     fn mask_behind(&self, value: ValueId) -> Option<ValueId> {
         use Primitive::{And, Eq, Le, Lt, Ne};
         let list = &self.steps.borrow().list;
-        let Step::Apply(And, [mask, one, _], _) = list[value] else { return None };
-        let is_comparison = matches!(list[mask], Step::Apply(Eq | Ne | Lt | Le, ..));
-        (is_comparison && list[one] == Step::Constant(self.dtype.bits(1.0))).then_some(mask)
+        let Step::Apply(And, [mask, one, _]) = list[value] else { return None };
+        let is_comparison = matches!(list[mask], Step::Apply(Eq | Ne | Lt | Le, _));
+        (is_comparison && list[one] == Step::Constant(self.setting.dtype.bits(1.0))).then_some(mask)
     }
 }
 
 impl Lane for Value<'_> {
     fn is_double(self) -> bool {
-        self.block.dtype == DType::F64
+        self.block.setting.dtype.bytes() == 8
+    }
+
+    fn can_scale(self) -> bool {
+        self.block.setting.can_scale
     }
 
     fn bits(self, bits: u64) -> Self {
@@ -117,19 +152,65 @@ impl Lane for Value<'_> {
         if let Some(id) = self.block.mask_behind(self.id).filter(|_| tests_truth) {
             return Self { id, ..self };
         }
-        self.block.value(Step::Apply(primitive, [self.id, b.id, c.id], self.lanes), self.lanes)
+        self.block.value(Step::Apply(primitive, [self.id, b.id, c.id]), self.lanes)
+    }
+
+    fn patch(self, mask: Self, map: Elementwise, a: Self, b: Self) -> Self {
+        self.block.value(Step::Patch(map, [self.id, mask.id, a.id, b.id], self.lanes), self.lanes)
+    }
+
+    fn shortcut(self, quick: Self, is_needed: Self) -> Self {
+        match self.block.setting.is_one_chain {
+            true => {
+                self.block.value(Step::Shortcut([quick.id, is_needed.id, self.id], self.lanes), self.lanes)
+            }
+            false => self,
+        }
+    }
+}
+arithmetic!(Value<'_>);
+
+/// Values that go through a formula side by side, so that neighbouring instructions do not wait for each other.
+#[derive(Clone, Copy)]
+pub struct Abreast<'a>(pub [Value<'a>; MOST_ABREAST]);
+
+pub const MOST_ABREAST: usize = 8;
+
+impl<'a> Abreast<'a> {
+    /// The last value fills the spare places. That adds no steps, since a block finds those that it has.
+    pub fn new(count: usize, value: impl Fn(usize) -> Value<'a>) -> Self {
+        Self(std::array::from_fn(|at| value(at.min(count - 1))))
+    }
+
+    fn each(value: impl FnMut(usize) -> Value<'a>) -> Self {
+        Self(std::array::from_fn(value))
     }
 }
 
-macro_rules! arithmetic {
-    ($($operator:ident $method:ident),*) => {$(
-        impl $operator for Value<'_> {
-            type Output = Self;
+impl Lane for Abreast<'_> {
+    fn is_double(self) -> bool {
+        self.0[0].is_double()
+    }
 
-            fn $method(self, other: Self) -> Self {
-                self.binary(Primitive::$operator, other)
-            }
-        }
-    )*};
+    fn can_scale(self) -> bool {
+        self.0[0].can_scale()
+    }
+
+    fn bits(self, bits: u64) -> Self {
+        let id = self.0[0].bits(bits).id;
+        Self(self.0.map(|value| Value { id, ..value }))
+    }
+
+    fn apply(self, primitive: Primitive, b: Self, c: Self) -> Self {
+        Self::each(|at| self.0[at].apply(primitive, b.0[at], c.0[at]))
+    }
+
+    fn patch(self, mask: Self, map: Elementwise, a: Self, b: Self) -> Self {
+        Self::each(|at| self.0[at].patch(mask.0[at], map, a.0[at], b.0[at]))
+    }
+
+    fn shortcut(self, quick: Self, is_needed: Self) -> Self {
+        Self::each(|at| self.0[at].shortcut(quick.0[at], is_needed.0[at]))
+    }
 }
-arithmetic!(Add add, Sub sub, Mul mul, Div div);
+arithmetic!(Abreast<'_>);

@@ -1,209 +1,187 @@
-//! The frame of a compiled function: its entry and exit, its loops, and the pointers that they move.
+//! The outline of a compiled function: its entry and exit, and its loops.
 
-use iced_x86::Code;
-use iced_x86::Register::{self, *};
+use std::collections::HashMap;
 
-use super::Constant;
-use super::assembler::{Address, Assembler, CONSTANTS, Source, emit, frame};
+use super::frame::{Line, Room, field, patch_lanes};
+use super::isa::{Address, Isa, Jump, Vectors, Word};
+use super::join::Joined;
+use super::pointers::Pointers;
 use super::registers::emit_block;
 use super::unroll::{Unrolled, unroll};
-use crate::cpu::kernel::{Action, Instruction, Space, exact};
-use crate::ir::Elementwise;
+use crate::cpu::Target;
+use crate::cpu::kernel::{Bounds, Instruction, Space};
+use crate::ir::DType;
 use crate::ir::access::Axis;
 
-const LOCAL: Register = R15;
-const SHARED: Register = R14;
-const SLOT: Register = R13;
-const REPEATS_LEFT: Register = RCX;
-const POINTER_REGISTERS: [Register; 8] = [RDX, RSI, RDI, R8, R9, R10, R11, RBX];
-const CALLEE_SAVED: [Register; 6] = [RBX, R12, R13, R14, R15, RBP];
-const PAGE: usize = 4096;
-
-/// Where in the code the routine that calls [`exact_lanes`] starts.
-pub const EXACT_STUB: usize = 0;
-
-/// Bits 0 to 7 of `request` say which lanes, bits 8 to 15 which map, and bit 16 whether the lanes are doubles.
-extern "sysv64" fn exact_lanes(request: u32, vectors: &mut [[u64; 4]; 2]) {
-    let map = Elementwise::EXACT
-        .into_iter()
-        .find(|&map| map as u8 == (request >> 8) as u8)
-        .unwrap_or(Elementwise::Copy);
-    let [a, b] = vectors;
-    let wanted = (0..8).filter(|lane| request >> lane & 1 == 1);
-    if request >> 16 == 1 {
-        wanted.for_each(|lane| {
-            a[lane] = exact(map, f64::from_bits(a[lane]), f64::from_bits(b[lane])).to_bits()
-        });
-    } else {
-        let (a, b): (&mut [f32; 8], &[f32; 8]) = (bytemuck::cast_mut(a), bytemuck::cast_ref(b));
-        wanted.for_each(|lane| a[lane] = exact(map, a[lane].into(), b[lane].into()) as f32);
-    }
+pub struct Function {
+    pub isa: Box<dyn Isa>,
+    pub room: Room,
+    /// Each has one number in every lane.
+    pub constants: Vec<Line>,
+    numbers: HashMap<Line, usize>,
+    /// The calls of the routine that leads to [`patch_lanes`].
+    pub calls: Vec<Jump>,
+    /// The vector registers that the routine must save: how many, and how many bytes of each.
+    pub saved: (usize, usize),
 }
 
-/// Calls [`exact_lanes`] with the request in `eax`, and leaves every other register as it was.
-fn emit_exact_stub(assembler: &mut Assembler) {
-    // The return address and this padding lie between the stack pointer and the frame, and keep it aligned.
-    let in_frame = |offset: isize| Address::stack(32 + offset);
-    let vectors = (0..16).map(|index| (index, in_frame(frame::SAVED + 32 * index as isize)));
-    let integers = POINTER_REGISTERS.into_iter().chain([REPEATS_LEFT]);
-    let integers = integers.zip((0..).map(|index| in_frame(frame::SAVED + 16 * 32 + 8 * index).operand()));
-    emit!(assembler, Code::Sub_rm64_imm32, RSP, 24);
-    vectors.clone().for_each(|(index, address)| assembler.store_whole(address, index));
-    integers.clone().for_each(|(register, address)| emit!(assembler, Code::Mov_rm64_r64, address, register));
-    emit!(assembler, Code::VEX_Vzeroupper);
-    emit!(assembler, Code::Mov_r32_rm32, EDI, EAX);
-    emit!(assembler, Code::Lea_r64_m, RSI, in_frame(frame::EXACT).operand());
-    emit!(assembler, Code::Mov_r64_imm64, RAX, exact_lanes as *const () as u64);
-    emit!(assembler, Code::Call_rm64, RAX);
-    vectors.for_each(|(index, address)| assembler.copy(index, Source::Memory(address)));
-    integers.for_each(|(register, address)| emit!(assembler, Code::Mov_r64_rm64, register, address));
-    emit!(assembler, Code::Add_rm64_imm32, RSP, 24);
-    emit!(assembler, Code::Retnq);
+/// A stretch of a step. Values pass from one to the next through memory.
+enum Piece {
+    Loops(Instruction, Unrolled),
+    Joined(Joined),
 }
 
-/// Operands that move together share a pointer, and differ by a displacement.
-pub struct Pointers {
-    /// For each pointer, the first operand that uses it.
-    leaders: Vec<usize>,
-    /// For each operand: its pointer, unless it never moves from the start of its arena, and its displacement.
-    operands: Vec<(Option<usize>, Address)>,
-    /// For each operand, whether the nest writes to its elements.
-    is_written: Vec<bool>,
-    element: isize,
-}
-
-impl Pointers {
-    fn new(assembler: &mut Assembler, instruction: &Instruction, loops: &[&Axis]) -> Self {
-        let element = instruction.operands[0].dtype.bytes() as isize;
-        let is_written = (0..instruction.operands.len()).map(|index| instruction.overwrites(index)).collect();
-        let mut pointers = Self { leaders: Vec::new(), operands: Vec::new(), is_written, element };
-        let motion = |index: usize| {
-            let operand = &instruction.operands[index];
-            (
-                operand.space,
-                loops.iter().map(|axis| axis.strides[index]).chain([operand.step]).collect::<Vec<_>>(),
-            )
-        };
-        for (index, operand) in instruction.operands.iter().enumerate() {
-            let arena = if operand.space == Space::Local { LOCAL } else { SHARED };
-            let moves = motion(index).1.iter().any(|&stride| stride != 0);
-            let known = pointers.leaders.iter().position(|&leader| motion(leader) == motion(index));
-            let pointer = known.or(moves.then_some(pointers.leaders.len()));
-            if let (Option::None, Some(pointer)) = (known, pointer) {
-                pointers.leaders.push(index);
-                emit!(assembler, Code::Imul_r64_rm64_imm32, RAX, SLOT, (operand.step * element) as i32);
-                emit!(assembler, Code::Add_r64_rm64, RAX, arena);
-                match POINTER_REGISTERS.get(pointer) {
-                    Some(&register) => emit!(assembler, Code::Mov_r64_rm64, register, RAX),
-                    Option::None => emit!(assembler, Code::Mov_rm64_r64, Self::spilled(pointer), RAX),
-                }
-            }
-            pointers.operands.push((pointer, Address(arena, operand.offset * element)));
+fn add_pieces(
+    pieces: &mut Vec<Piece>,
+    instruction: &Instruction,
+    target: Target,
+    isa: &dyn Isa,
+    slots: usize,
+) {
+    let nest = unroll(instruction, target, &isa.resources());
+    nest.fills.iter().for_each(|fill| add_pieces(pieces, fill, target, isa, slots));
+    match pieces.last_mut() {
+        Some(Piece::Joined(joined)) if joined.has_room_for(&nest) => joined.add(&nest, &instruction.operands),
+        _ if nest.is_small => {
+            let mut joined = Joined::new(nest.vectors, slots);
+            joined.add(&nest, &instruction.operands);
+            pieces.push(Piece::Joined(joined));
         }
-        pointers
+        _ => pieces.push(Piece::Loops(instruction.clone(), nest)),
     }
+}
 
-    fn spilled(pointer: usize) -> iced_x86::MemoryOperand {
-        assert!(frame::POINTERS + 8 * (pointer as isize) < frame::SPILLS, "a nest has too many operands");
-        Address::stack(frame::POINTERS + 8 * pointer as isize).operand()
-    }
-
-    /// Where an operand is now. The answer may rest on `rax`, so it must be used at once.
-    pub fn address(&self, assembler: &mut Assembler, operand: usize) -> Address {
-        let (Some(pointer), Address(_, displacement)) = self.operands[operand] else {
-            return self.operands[operand].1;
-        };
-        let register = POINTER_REGISTERS.get(pointer).copied().unwrap_or_else(|| {
-            emit!(assembler, Code::Mov_r64_rm64, RAX, Self::spilled(pointer));
-            RAX
+impl Function {
+    pub fn constant(&mut self, dtype: DType, bits: u64) -> Address {
+        let line = Line([if dtype == DType::F32 { bits << 32 | bits } else { bits }; 8]);
+        let number = *self.numbers.entry(line).or_insert_with(|| {
+            self.constants.push(line);
+            self.constants.len() - 1
         });
-        Address(register, displacement)
+        Address(Word::CONSTANTS, (number * size_of::<Line>()) as isize)
     }
 
-    /// Where an operand is, if it stays there unchanged for a whole block.
-    pub fn steady_address(&self, operand: usize) -> Option<Address> {
-        let (pointer, Address(arena, displacement)) = self.operands[operand];
-        let register = pointer.map_or(Some(arena), |pointer| POINTER_REGISTERS.get(pointer).copied())?;
-        (!self.is_written[operand]).then_some(Address(register, displacement))
+    pub fn here(&self) -> usize {
+        self.isa.code().len()
     }
 
-    /// Moves every pointer by the elements that `distance` gives for an operand of it.
-    fn advance(&self, assembler: &mut Assembler, distance: impl Fn(usize) -> isize) {
-        for (pointer, &leader) in self.leaders.iter().enumerate() {
-            let bytes = i32::try_from(distance(leader) * self.element).expect("arenas are small enough");
-            match POINTER_REGISTERS.get(pointer) {
-                _ if bytes == 0 => {}
-                Some(&register) => emit!(assembler, Code::Add_rm64_imm32, register, bytes),
-                Option::None => emit!(assembler, Code::Add_rm64_imm32, Self::spilled(pointer), bytes),
+    /// Runs `body` as often as [`Word::TURNS`] says, which is at least once.
+    fn inner_loop(&mut self, body: impl FnOnce(&mut Self)) {
+        let start = self.here();
+        body(self);
+        let jump = self.isa.count_down(Word::TURNS);
+        self.isa.link(jump, start);
+    }
+
+    /// The same for [`Word::TEMPORARY`] and a body with loops of its own, so the count is kept in the frame.
+    fn outer_loop(&mut self, body: impl FnOnce(&mut Self)) {
+        let (start, counter) = (self.here(), self.room.take(size_of::<usize>()));
+        self.isa.store_word(counter, Word::TEMPORARY);
+        body(self);
+        self.isa.load_word(Word::TEMPORARY, counter);
+        let jump = self.isa.count_down(Word::TEMPORARY);
+        self.isa.link(jump, start);
+    }
+
+    /// `loops` ends with the repeated axis. They leave the pointers one turn past the end of the first.
+    fn emit_loops(&mut self, pointers: &Pointers, nest: &Unrolled, loops: &[&Axis]) {
+        if let [axis, inner, ..] = loops {
+            self.isa.set(Word::TEMPORARY, axis.extent as isize);
+            return self.outer_loop(|function| {
+                function.emit_loops(pointers, nest, &loops[1..]);
+                let distance = |at: usize| axis.strides[at] - inner.strides[at] * inner.extent as isize;
+                pointers.advance(&mut *function.isa, distance);
+            });
+        }
+        emit_block(self, pointers, &nest.before, nest.vectors, nest.pinned);
+        if nest.repeat.extent > 0 {
+            self.isa.set(Word::TURNS, nest.repeat.extent as isize);
+            self.inner_loop(|function| {
+                emit_block(function, pointers, &nest.body, nest.vectors, nest.pinned);
+                pointers.advance(&mut *function.isa, |operand| nest.repeat.strides[operand]);
+            });
+        }
+        emit_block(self, pointers, &nest.after, nest.vectors, nest.pinned);
+    }
+
+    fn stream_pointers(&mut self, joined: &Joined) -> Pointers {
+        let is_written = joined.streams.iter().map(|stream| stream.space == Space::Local).collect();
+        Pointers::new(self, &joined.streams, is_written, &[])
+    }
+
+    fn emit_piece(&mut self, piece: &Piece) {
+        let used = self.room.used;
+        match piece {
+            Piece::Loops(instruction, nest) => {
+                let loops: Vec<&Axis> = nest.outer.iter().chain([&nest.repeat]).collect();
+                let is_written =
+                    (0..instruction.operands.len()).map(|at| instruction.overwrites(at)).collect();
+                let pointers = Pointers::new(self, &instruction.operands, is_written, &loops);
+                self.emit_loops(&pointers, nest, &loops);
+            }
+            Piece::Joined(joined) => {
+                let pointers = self.stream_pointers(joined);
+                emit_block(self, &pointers, &joined.steps, joined.vectors, 0);
             }
         }
+        self.room.used = used;
     }
-}
 
-fn emit_nest(assembler: &mut Assembler, instruction: &Instruction) {
-    let Action::Nest(nest) = &instruction.action else { unreachable!("only nests are compiled") };
-    let Unrolled { outer, before, repeat, body, after, pinned, fills } = unroll(nest, instruction);
-    fills.iter().for_each(|fill| emit_nest(assembler, fill));
-    let loops: Vec<&Axis> = outer.iter().chain([&repeat]).collect();
-    let (pointers, dtype) = (Pointers::new(assembler, instruction, &loops), instruction.operands[0].dtype);
-    let counter = |depth: usize| Address::stack(frame::COUNTERS + 8 * depth as isize).operand();
-
-    let mut starts = Vec::new();
-    for (depth, axis) in outer.iter().enumerate() {
-        emit!(assembler, Code::Mov_r64_imm64, RAX, axis.extent as u64);
-        emit!(assembler, Code::Mov_rm64_r64, counter(depth), RAX);
-        starts.push(assembler.code.len());
-    }
-    emit_block(assembler, &pointers, &before, dtype, pinned);
-    if repeat.extent > 0 {
-        emit!(assembler, Code::Mov_r64_imm64, REPEATS_LEFT, repeat.extent as u64);
-        let start = assembler.code.len();
-        emit_block(assembler, &pointers, &body, dtype, pinned);
-        pointers.advance(assembler, |operand| repeat.strides[operand]);
-        emit!(assembler, Code::Dec_rm64, REPEATS_LEFT);
-        assembler.branch(Code::Jne_rel32_64, start);
-    }
-    emit_block(assembler, &pointers, &after, dtype, pinned);
-    for (depth, start) in starts.into_iter().enumerate().rev() {
-        let (axis, inner) = (loops[depth], loops[depth + 1]);
-        pointers.advance(assembler, |operand| {
-            axis.strides[operand] - inner.strides[operand] * inner.extent as isize
+    /// The loop over the slots for a step that is one block, with its carries in registers.
+    fn emit_small_steps(&mut self, joined: &mut Joined, direction: isize) {
+        let (first, pinned) = joined.pin_carries(direction, self.isa.resources().vector_registers / 2);
+        let pointers = self.stream_pointers(joined);
+        emit_block(self, &pointers, &first, joined.vectors, pinned);
+        self.isa.load_word(Word::TURNS, field!(slots));
+        self.inner_loop(|function| {
+            emit_block(function, &pointers, &joined.steps, joined.vectors, pinned);
+            pointers.advance(&mut *function.isa, |stream| direction * joined.streams[stream].step);
         });
-        emit!(assembler, Code::Dec_rm64, counter(depth));
-        assembler.branch(Code::Jne_rel32_64, start);
     }
-}
 
-/// The code of a function that runs `nests` in order, where in the code it starts, and the constants that it needs.
-/// `None` if its frame could reach past the guard page of a stack.
-pub fn assemble(nests: &[Instruction]) -> Option<(Vec<u8>, usize, Vec<Constant>)> {
-    let mut assembler = Assembler::new();
-    emit_exact_stub(&mut assembler);
-    let entry = assembler.code.len();
-    CALLEE_SAVED.into_iter().for_each(|register| emit!(assembler, Code::Push_r64, register));
-    emit!(assembler, Code::Mov_r64_rm64, RBP, RSP);
-    emit!(assembler, Code::And_rm64_imm32, RSP, -32);
-    emit!(assembler, Code::Sub_rm64_imm32, RSP, 0);
-    let frame_size = assembler.code.len();
-    for (register, argument) in [(LOCAL, RDI), (SHARED, RSI), (SLOT, RDX), (CONSTANTS, R9)] {
-        emit!(assembler, Code::Mov_r64_rm64, register, argument);
+    /// The routine that calls [`patch_lanes`], and leaves every register as it was.
+    fn emit_routine(&mut self) {
+        let (start, (count, bytes)) = (self.here(), self.saved);
+        self.calls.drain(..).for_each(|call| self.isa.link(call, start));
+        self.room.used = self.room.most;
+        let words = (1..self.isa.resources().words).map(|at| (Word(at), self.room.take(size_of::<usize>())));
+        let words: Vec<(Word, Address)> = words.collect();
+        let vectors: Vec<(usize, Address)> = (0..count).map(|at| (at, self.room.take(bytes))).collect();
+        let (isa, whole) = (&mut self.isa, Vectors { dtype: DType::F64, bytes });
+        isa.use_vectors(whole);
+        words.iter().for_each(|&(word, home)| isa.store_word(home, word));
+        vectors.iter().for_each(|&(register, home)| isa.store(home, register, 1, whole.lanes()));
+        isa.call_rust(patch_lanes as *const () as usize);
+        words.iter().for_each(|&(word, home)| isa.load_word(word, home));
+        vectors.iter().for_each(|&(register, home)| isa.load(register, home, 1, whole.lanes()));
+        isa.end_routine();
     }
-    let [slots_left, direction] =
-        [frame::SLOTS_LEFT, frame::DIRECTION].map(|at| Address::stack(at).operand());
-    emit!(assembler, Code::Mov_rm64_r64, slots_left, RCX);
-    emit!(assembler, Code::Mov_rm64_r64, direction, R8);
 
-    let start = assembler.code.len();
-    nests.iter().for_each(|nest| emit_nest(&mut assembler, nest));
-    emit!(assembler, Code::Add_r64_rm64, SLOT, direction);
-    emit!(assembler, Code::Dec_rm64, slots_left);
-    assembler.branch(Code::Jne_rel32_64, start);
-
-    emit!(assembler, Code::Mov_r64_rm64, RSP, RBP);
-    CALLEE_SAVED.into_iter().rev().for_each(|register| emit!(assembler, Code::Pop_r64, register));
-    emit!(assembler, Code::VEX_Vzeroupper);
-    emit!(assembler, Code::Retnq);
-    let frame_bytes = frame::SPILLS as usize + 32 * assembler.spills;
-    assembler.patch(frame_size, frame_bytes);
-    (frame_bytes + 128 <= PAGE).then_some((assembler.code, entry, assembler.constants))
+    /// A function that runs `nests` in order, for each of the slots that its frame names.
+    pub fn new(isa: Box<dyn Isa>, target: Target, nests: &[Instruction], bounds: Bounds) -> Self {
+        let mut pieces = Vec::new();
+        nests.iter().for_each(|nest| add_pieces(&mut pieces, nest, target, &*isa, bounds.slots));
+        let (constants, numbers, calls, saved) = Default::default();
+        let mut function = Self { isa, room: Room::new(), constants, numbers, calls, saved };
+        function.isa.enter();
+        function.isa.load_word(Word::LOCAL, field!(local));
+        function.isa.load_word(Word::SHARED, field!(shared));
+        function.isa.load_word(Word::CONSTANTS, field!(constants));
+        function.isa.load_word(Word::SLOT, field!(first_slot));
+        let direction = if bounds.descending { -1 } else { 1 };
+        if let [Piece::Joined(joined)] = &mut pieces[..] {
+            function.emit_small_steps(joined, direction);
+        } else {
+            function.isa.load_word(Word::TEMPORARY, field!(slots));
+            function.outer_loop(|function| {
+                pieces.iter().for_each(|piece| function.emit_piece(piece));
+                function.isa.point(Word::SLOT, Address(Word::SLOT, direction));
+            });
+        }
+        function.isa.leave();
+        if !function.calls.is_empty() {
+            function.emit_routine();
+        }
+        function
+    }
 }

@@ -1,76 +1,119 @@
-//! Compiles loop nests to x86-64 machine code with AVX2 and FMA.
+//! Compiles loop nests to machine code.
 //!
 //! A nest's shape is known in full, so short axes are unrolled, ragged ends need no masks, and values and running
-//! folds stay in registers. For the sum of `a · b` over the rows of `[64, 12]`:
+//! folds stay in registers. For the sum of `a · b` over the rows of `[64, 12]`, with AVX2:
 //!
 //! ```text
 //! unroll      one loop over the rows, two at a time; its body covers 8 + 4 lanes of each
 //! block       v0 = load a[0..8]   v1 = load b[0..8]   pinned0 = v0 · v1 + pinned0   ...
-//! registers   vmovups ymm4, [rdx]   vmovups ymm5, [rsi]   vfmadd231ps ymm0, ymm4, ymm5   ...
+//! registers   register 4 = [pointer 0]   register 0 = register 4 · [pointer 1] + register 0   ...
+//! isa         vmovups ymm4, [rdx]   vfmadd231ps ymm0, ymm4, [rsi]   ...
 //! ```
 
-mod assembler;
 mod block;
+mod folds;
+mod frame;
 mod function;
+mod integers;
+mod isa;
+mod join;
+mod pointers;
 mod registers;
+mod shape;
+#[cfg(test)]
+mod tests;
 mod unroll;
+
+use std::io;
+use std::sync::LazyLock;
 
 use memmap2::{Mmap, MmapMut};
 
+pub use self::frame::Line;
+use self::frame::{Header, Padded};
+use self::function::Function;
+use crate::cpu::Target;
 use crate::cpu::kernel::{Bounds, Instruction, Memory};
+use crate::error::{Error, Result};
+use crate::ir::{DType, Elementwise};
 
-/// The local arena, the shared one, the first slot, how many slots, their direction, and the constants.
-type Entry = unsafe extern "sysv64" fn(*mut u8, *const u8, usize, usize, isize, *const Constant);
-
-/// One number in every lane.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(align(32))]
-struct Constant([u64; 4]);
+isa::native!(type Entry = fn(*mut Header));
 
 pub struct Compiled {
     code: Mmap,
-    entry: usize,
-    constants: Vec<Constant>,
+    constants: Vec<Line>,
+    frame_lines: usize,
     bounds: Bounds,
 }
 
+fn executable(code: &[u8]) -> io::Result<Mmap> {
+    let mut map = MmapMut::map_anon(code.len())?;
+    map.copy_from_slice(code);
+    let map = map.make_exec()?;
+    #[cfg(target_arch = "aarch64")]
+    dynasmrt::cache_control::synchronize_icache(&map);
+    Ok(map)
+}
+
+/// Hardened systems may forbid a process to make code.
+pub fn is_allowed() -> bool {
+    static IS_ALLOWED: LazyLock<bool> = LazyLock::new(|| {
+        executable(&[0; 4]).err().is_none_or(|error| error.kind() == io::ErrorKind::OutOfMemory)
+    });
+    *IS_ALLOWED
+}
+
 impl Compiled {
-    /// `None` if the machine lacks the instructions, the system forbids new code, or an arena is beyond the reach of
-    /// 32-bit displacements.
-    pub fn new(nests: &[Instruction], bounds: Bounds) -> Option<Self> {
-        let can_run = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        let in_bounds = nests.iter().all(|nest| bounds.check(nest).is_ok());
-        if !can_run || !in_bounds || bounds.local.max(bounds.shared) >= 1 << 29 {
-            return None;
-        }
-        let (bytes, entry, constants) = function::assemble(nests)?;
-        let mut code = MmapMut::map_anon(bytes.len()).ok()?;
-        code.copy_from_slice(&bytes);
-        Some(Self { code: code.make_exec().ok()?, entry, constants, bounds })
+    /// `target` must be one that is compiled.
+    pub fn new(nests: &[Instruction], bounds: Bounds, target: Target) -> Result<Self> {
+        nests.iter().try_for_each(|nest| bounds.check(nest))?;
+        let isa = isa::assembler(target.set()).expect("the target is compiled");
+        let Function { isa, constants, room, .. } = Function::new(isa, target, nests, bounds);
+        let code = executable(isa.code()).map_err(|_| Error::Memory(isa.code().len()))?;
+        Ok(Self { code, constants, frame_lines: room.most.div_ceil(size_of::<Line>()), bounds })
     }
 
-    /// Runs all nests `count` times, from slot `first` up, or down if `descending`.
+    pub fn is_descending(&self) -> bool {
+        self.bounds.descending
+    }
+
+    /// Runs all nests `count` times, from slot `first` on.
     #[allow(unsafe_code)]
-    pub fn run(&self, memory: &mut Memory, first: usize, count: usize, descending: bool) {
-        let Bounds { local, shared, slots } = self.bounds;
+    pub fn run(&self, memory: &mut Memory, first: usize, count: usize) -> Result<()> {
+        let Bounds { local, shared, slots, descending } = self.bounds;
         assert!(memory.local.len() >= local && memory.shared.len() >= shared, "an arena is too small");
         assert!(first < slots && count <= if descending { first + 1 } else { slots - first }, "no such slot");
         if count == 0 {
-            return;
+            return Ok(());
         }
-        let (local, shared) = (memory.local.as_mut_ptr(), memory.shared.as_ptr());
-        // SAFETY: `entry` is the start of a function of this signature, which uses only instructions that `new`
-        // found the machine to have. Beyond its stack frame and its constants it touches exactly the elements of its
-        // operands, which `new` checked against `bounds` for every slot, as the assertions do the arenas and slots.
-        unsafe {
-            let entry = std::mem::transmute::<*const u8, Entry>(self.code[self.entry..].as_ptr());
-            entry(local, shared, first, count, if descending { -1 } else { 1 }, self.constants.as_ptr());
-        }
-    }
-}
-
-impl crate::ir::DType {
-    fn lanes(self) -> usize {
-        32 / self.bytes()
+        let frame = &mut memory.scratch.frame;
+        frame
+            .try_reserve(self.frame_lines)
+            .map_err(|_| Error::Memory(self.frame_lines * size_of::<Line>()))?;
+        let header = Header {
+            vectors: Default::default(),
+            map: Padded(Elementwise::Copy),
+            dtype: Padded(DType::F32),
+            lanes: 0,
+            local: memory.local.as_mut_ptr(),
+            shared: memory.shared.as_ptr(),
+            constants: self.constants.as_ptr(),
+            first_slot: first,
+            slots: count,
+            fault: None,
+        };
+        #[cfg(target_arch = "aarch64")]
+        dynasmrt::cache_control::prepare_for_execution(&self.code);
+        // SAFETY: the frame's capacity is aligned for a header, and has room for one and for all that the code keeps
+        // after it. The code is a function of this signature, for an instruction set that the machine has, since a
+        // `Target` names no other. Beyond its frame and its constants it touches exactly the elements of its operands,
+        // which `new` checked against `bounds` for every slot, as the assertions do the arenas and slots.
+        let fault = unsafe {
+            let frame = frame.as_mut_ptr().cast::<Header>();
+            frame.write(header);
+            std::mem::transmute::<*const u8, Entry>(self.code.as_ptr())(frame);
+            (*frame).fault.take()
+        };
+        fault.map_or(Ok(()), Err)
     }
 }

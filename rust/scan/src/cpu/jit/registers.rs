@@ -1,17 +1,21 @@
 //! Emits a block, choosing registers as it goes: when none is free, the value needed latest gives up its own.
 
-use iced_x86::{Code, Register};
-
-use super::assembler::{Address, Assembler, Source, VALUE_REGISTERS, emit, emit_from, frame, ymm};
 use super::block::{Lanes, Step, ValueId};
-use super::function::{EXACT_STUB, Pointers};
-use crate::cpu::kernel::maths::Primitive;
+use super::frame::{argument, field};
+use super::function::Function;
+use super::isa::{Address, Source, Vectors, Word};
+use super::pointers::Pointers;
+use crate::cpu::kernel::lane::Primitive;
 use crate::ir::{DType, Elementwise};
 
+/// A value in memory that is needed again within so many steps is worth a free register.
+const SOON: usize = 24;
+
 struct Emitter<'a> {
-    assembler: &'a mut Assembler,
+    function: &'a mut Function,
     pointers: &'a Pointers,
-    dtype: DType,
+    vectors: Vectors,
+    reads_memory: bool,
     /// Registers below this are not handed out.
     pinned: usize,
     /// For each value, the steps that still need it, soonest last.
@@ -19,19 +23,23 @@ struct Emitter<'a> {
     register_of: Vec<Option<usize>>,
     /// Where in memory a value can be read from, if anywhere.
     home_of: Vec<Option<Address>>,
-    holder: [Option<ValueId>; VALUE_REGISTERS],
-    /// The registers that the current step works with.
-    locked: [bool; VALUE_REGISTERS],
+    holder: Vec<Option<ValueId>>,
+    /// A bit for each register that the current step works with.
+    locked: u64,
     free_spills: Vec<Address>,
-    spills: usize,
     at: usize,
 }
 
+/// Whether a step must run even if nothing needs its value. With integers, a patch may find a fault.
+fn is_effect(step: &Step, dtype: DType) -> bool {
+    matches!((step, dtype), (Step::Store(..) | Step::Pin(..), _) | (Step::Patch(..), DType::I64))
+}
+
 /// The steps that need each value, leaving out the steps whose results nothing needs.
-fn find_uses(steps: &[Step]) -> Vec<Vec<usize>> {
+fn find_uses(steps: &[Step], dtype: DType) -> Vec<Vec<usize>> {
     let mut uses = vec![Vec::new(); steps.len()];
     for (at, step) in steps.iter().enumerate().rev() {
-        if is_effect(step) || !uses[at].is_empty() {
+        if is_effect(step, dtype) || !uses[at].is_empty() {
             for argument in step.arguments() {
                 if uses[argument].last() != Some(&at) {
                     uses[argument].push(at);
@@ -42,38 +50,37 @@ fn find_uses(steps: &[Step]) -> Vec<Vec<usize>> {
     uses
 }
 
-fn is_effect(step: &Step) -> bool {
-    matches!(step, Step::Store(..) | Step::Pin(..))
-}
-
 impl Emitter<'_> {
-    fn by_width(&self, single: Code, double: Code) -> Code {
-        if self.dtype == DType::F32 { single } else { double }
+    fn unlocked(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (self.pinned..self.holder.len()).filter(|register| self.locked >> register & 1 == 0)
+    }
+
+    fn store_whole(&mut self, to: Address, from: usize) {
+        self.function.isa.store(to, from, 1, self.vectors.lanes());
+    }
+
+    /// Empties a register, and saves its value if that is nowhere else.
+    fn evict(&mut self, register: usize) {
+        let Some(evicted) = self.holder[register].take() else { return };
+        self.register_of[evicted] = None;
+        if self.home_of[evicted].is_none() {
+            let slot = self.free_spills.pop().unwrap_or_else(|| self.function.room.take(self.vectors.bytes));
+            self.store_whole(slot, register);
+            self.home_of[evicted] = Some(slot);
+        }
     }
 
     fn allocate(&mut self) -> usize {
-        let next_use = |register: usize| {
+        let next_use = |&register: &usize| {
             self.holder[register].map_or(usize::MAX, |value| {
                 let distance = self.uses[value].last().map_or(0, |&next| next - self.at);
                 // A value that is already in memory costs only a load to bring back.
                 if self.home_of[value].is_some() { 4 * distance } else { distance }
             })
         };
-        let unlocked = (self.pinned..VALUE_REGISTERS).rev().filter(|&register| !self.locked[register]);
-        let register =
-            unlocked.max_by_key(|&register| next_use(register)).expect("a step needs four at most");
-        if let Some(evicted) = self.holder[register].take() {
-            self.register_of[evicted] = None;
-            if self.home_of[evicted].is_none() {
-                let slot = self.free_spills.pop().unwrap_or_else(|| {
-                    self.spills += 1;
-                    Address::stack(frame::SPILLS + 32 * (self.spills as isize - 1))
-                });
-                self.assembler.store_whole(slot, register);
-                self.home_of[evicted] = Some(slot);
-            }
-        }
-        self.locked[register] = true;
+        let register = self.unlocked().rev().max_by_key(next_use).expect("a step needs five at most");
+        self.evict(register);
+        self.locked |= 1 << register;
         register
     }
 
@@ -84,25 +91,19 @@ impl Emitter<'_> {
         self.register_of[value] = Some(register);
     }
 
-    fn source(&mut self, value: ValueId) -> Source {
-        match self.register_of[value] {
-            Some(register) => {
-                self.locked[register] = true;
-                Source::Register(register)
-            }
-            None => Source::Memory(self.home_of[value].expect("a value is in a register or in memory")),
-        }
+    fn source(&self, value: ValueId) -> Source {
+        let in_memory =
+            || Source::Memory(self.home_of[value].expect("a value is in a register or in memory"));
+        self.register_of[value].map_or_else(in_memory, Source::Register)
     }
 
     fn register(&mut self, value: ValueId) -> usize {
-        let source = self.source(value);
-        if let Source::Register(register) = source {
-            return register;
-        }
-        let register = self.allocate();
-        self.assembler.copy(register, source);
-        self.assign(value, register);
-        register
+        self.register_of[value].unwrap_or_else(|| {
+            let (source, register) = (self.source(value), self.allocate());
+            self.function.isa.copy(register, source);
+            self.assign(value, register);
+            register
+        })
     }
 
     /// The register of `value`, if this is its last use.
@@ -116,187 +117,126 @@ impl Emitter<'_> {
         released.unwrap_or_else(|| self.allocate())
     }
 
-    fn multiply_add(&mut self, [a, b, c]: [ValueId; 3]) -> usize {
-        if let Some(total) = self.released(c) {
-            self.locked[total] = true;
-            let (a, b) = if self.register_of[a].is_none() { (b, a) } else { (a, b) };
-            let (a, b) = (self.register(a), self.source(b));
-            let code =
-                self.by_width(Code::VEX_Vfmadd231ps_ymm_ymm_ymmm256, Code::VEX_Vfmadd231pd_ymm_ymm_ymmm256);
-            emit_from!(self.assembler, code, [ymm(total), ymm(a)], b);
-            return total;
-        }
-        let keep_a =
-            self.released(a).is_none() && (self.released(b).is_some() || self.register_of[b].is_none());
-        let (a, b) = if keep_a { (b, a) } else { (a, b) };
-        let (kept, start, addend) = (self.register(b), self.source(a), self.source(c));
-        let result = self.destination(&[a]);
-        self.assembler.copy(result, start);
-        let code =
-            self.by_width(Code::VEX_Vfmadd213ps_ymm_ymm_ymmm256, Code::VEX_Vfmadd213pd_ymm_ymm_ymmm256);
-        emit_from!(self.assembler, code, [ymm(result), ymm(kept)], addend);
-        result
+    fn deserves_register(&self, value: ValueId) -> bool {
+        let is_needed_soon = self.uses[value].iter().nth_back(1).is_some_and(|next| next - self.at <= SOON);
+        is_needed_soon && self.unlocked().filter(|&register| self.holder[register].is_none()).nth(1).is_some()
     }
 
-    fn exact(&mut self, map: Elementwise, arguments: [ValueId; 3], lanes: usize) -> usize {
-        let registers = arguments.map(|argument| self.register(argument));
-        let result = self.allocate();
-        let code = self.by_width(Code::VEX_Vmovmskps_r32_ymm, Code::VEX_Vmovmskpd_r32_ymm);
-        emit!(self.assembler, code, Register::EAX, ymm(registers[2]));
-        emit!(self.assembler, Code::And_rm32_imm32, Register::EAX, (1u32 << lanes) - 1);
-        self.assembler.branch(Code::Je_rel32_64, 0);
-        let skipped_from = self.assembler.code.len();
-        self.assembler.store_whole(Address::stack(frame::EXACT), registers[0]);
-        self.assembler.store_whole(Address::stack(frame::EXACT + 32), registers[1]);
-        let request = u32::from(self.dtype == DType::F64) << 16 | (map as u32) << 8;
-        emit!(self.assembler, Code::Or_rm32_imm32, Register::EAX, request);
-        self.assembler.branch(Code::Call_rel32_64, EXACT_STUB);
-        self.assembler.copy(result, Source::Memory(Address::stack(frame::EXACT)));
-        self.assembler.patch(skipped_from, self.assembler.code.len() - skipped_from);
-        result
-    }
-
-    /// The instruction for single and for double floats, and its immediate operand.
-    fn encoding(&self, primitive: Primitive) -> (Code, Option<u32>) {
-        use Code::*;
-        let compare =
-            |predicate| (VEX_Vcmpps_ymm_ymm_ymmm256_imm8, VEX_Vcmppd_ymm_ymm_ymmm256_imm8, Some(predicate));
-        let round =
-            |mode: u32| (VEX_Vroundps_ymm_ymmm256_imm8, VEX_Vroundpd_ymm_ymmm256_imm8, Some(8 | mode));
-        let (single, double, immediate) = match primitive {
-            Primitive::Add => (VEX_Vaddps_ymm_ymm_ymmm256, VEX_Vaddpd_ymm_ymm_ymmm256, None),
-            Primitive::Sub => (VEX_Vsubps_ymm_ymm_ymmm256, VEX_Vsubpd_ymm_ymm_ymmm256, None),
-            Primitive::Mul => (VEX_Vmulps_ymm_ymm_ymmm256, VEX_Vmulpd_ymm_ymm_ymmm256, None),
-            Primitive::Div => (VEX_Vdivps_ymm_ymm_ymmm256, VEX_Vdivpd_ymm_ymm_ymmm256, None),
-            Primitive::Min => (VEX_Vminps_ymm_ymm_ymmm256, VEX_Vminpd_ymm_ymm_ymmm256, None),
-            Primitive::Max => (VEX_Vmaxps_ymm_ymm_ymmm256, VEX_Vmaxpd_ymm_ymm_ymmm256, None),
-            Primitive::And => (VEX_Vandps_ymm_ymm_ymmm256, VEX_Vandpd_ymm_ymm_ymmm256, None),
-            Primitive::Or => (VEX_Vorps_ymm_ymm_ymmm256, VEX_Vorpd_ymm_ymm_ymmm256, None),
-            Primitive::Xor => (VEX_Vxorps_ymm_ymm_ymmm256, VEX_Vxorpd_ymm_ymm_ymmm256, None),
-            Primitive::AddBits => (VEX_Vpaddd_ymm_ymm_ymmm256, VEX_Vpaddq_ymm_ymm_ymmm256, None),
-            Primitive::SubBits => (VEX_Vpsubd_ymm_ymm_ymmm256, VEX_Vpsubq_ymm_ymm_ymmm256, None),
-            Primitive::Sqrt => (VEX_Vsqrtps_ymm_ymmm256, VEX_Vsqrtpd_ymm_ymmm256, None),
-            Primitive::Blend => (VEX_Vblendvps_ymm_ymm_ymmm256_ymm, VEX_Vblendvpd_ymm_ymm_ymmm256_ymm, None),
-            Primitive::ShiftLeft(by) => (VEX_Vpslld_ymm_ymm_imm8, VEX_Vpsllq_ymm_ymm_imm8, Some(by.into())),
-            Primitive::ShiftRight(by) => (VEX_Vpsrld_ymm_ymm_imm8, VEX_Vpsrlq_ymm_ymm_imm8, Some(by.into())),
-            Primitive::Eq => compare(0),
-            Primitive::Lt => compare(1),
-            Primitive::Le => compare(2),
-            Primitive::IsNan => compare(3),
-            Primitive::Ne => compare(4),
-            Primitive::Round => round(0),
-            Primitive::Floor => round(1),
-            Primitive::Ceil => round(2),
-            Primitive::Trunc => round(3),
-            Primitive::MulAdd | Primitive::Exact(_) => unreachable!("these take several instructions"),
+    fn apply(&mut self, primitive: Primitive, arguments @ [.., addend]: [ValueId; 3]) -> usize {
+        let stays_in_memory = |&value: &ValueId| {
+            self.reads_memory && self.register_of[value].is_none() && !self.deserves_register(value)
         };
-        (self.by_width(single, double), immediate)
-    }
-
-    fn apply(&mut self, primitive: Primitive, arguments @ [a, b, c]: [ValueId; 3], lanes: usize) -> usize {
-        use Primitive::*;
-        match primitive {
-            MulAdd => return self.multiply_add(arguments),
-            Exact(map) => return self.exact(map, arguments, lanes),
-            _ => {}
-        }
-        let (code, immediate) = self.encoding(primitive);
-        if primitive == Blend {
-            let (mask, otherwise, masked) = (self.register(a), self.register(c), self.source(b));
-            let result = self.destination(&arguments);
-            emit_from!(self.assembler, code, [ymm(result), ymm(otherwise)], masked, ymm(mask));
-            return result;
-        }
-        let commutes = matches!(primitive, Add | Mul | And | Or | Xor | AddBits | Eq | Ne);
-        let (a, b) = if commutes && self.register_of[a].is_none() { (b, a) } else { (a, b) };
-        let (first, second) = (ymm(self.register(a)), self.source(b));
-        let result = self.destination(&arguments);
-        let is_unary =
-            matches!(primitive, Sqrt | Round | Floor | Ceil | Trunc | ShiftLeft(_) | ShiftRight(_));
-        match (is_unary, immediate) {
-            (true, None) => emit!(self.assembler, code, ymm(result), first),
-            (true, Some(immediate)) => emit!(self.assembler, code, ymm(result), first, immediate),
-            (false, None) => emit_from!(self.assembler, code, [ymm(result), first], second),
-            (false, Some(immediate)) => {
-                emit_from!(self.assembler, code, [ymm(result), first], second, immediate)
-            }
-        }
+        let in_memory = arguments.into_iter().rfind(stays_in_memory);
+        let sources = arguments.map(|value| match in_memory == Some(value) {
+            true => self.source(value),
+            false => Source::Register(self.register(value)),
+        });
+        // Every set can add a product to a register in place.
+        let total = self.released(addend).filter(|_| primitive == Primitive::MulAdd);
+        let result = total.unwrap_or_else(|| self.destination(&arguments));
+        self.function.isa.apply(primitive, result, sources);
         result
     }
 
-    fn address(&mut self, lanes: &Lanes) -> Address {
-        self.pointers.address(self.assembler, lanes.operand).plus(lanes.offset * self.dtype.bytes() as isize)
+    /// `usual`, unless any of the lanes of `mask` is set. Then `rare` runs, and is given the register of the result.
+    /// It must not hand out registers, since it may be skipped.
+    fn branch(
+        &mut self,
+        [usual, mask]: [ValueId; 2],
+        lanes: usize,
+        rare: impl FnOnce(&mut Self, usize),
+    ) -> usize {
+        let (mask, usual, result) = (self.register(mask), self.source(usual), self.destination(&[usual]));
+        self.function.isa.copy(result, usual);
+        let skip = self.function.isa.jump_if_clear(mask, lanes);
+        rare(self, result);
+        let end = self.function.here();
+        self.function.isa.link(skip, end);
+        result
+    }
+
+    fn patch(
+        &mut self,
+        map: Elementwise,
+        arguments @ [value, mask, ..]: [ValueId; 4],
+        lanes: usize,
+    ) -> usize {
+        let registers = arguments.map(|each| self.register(each));
+        self.branch([value, mask], lanes, |emitter, result| {
+            (0..).zip(registers).for_each(|(at, register)| emitter.store_whole(argument(at), register));
+            let highest = emitter.holder.iter().rposition(Option::is_some).unwrap_or(0);
+            let Function { isa, calls, saved: (count, bytes), .. } = emitter.function;
+            (*count, *bytes) =
+                (emitter.pinned.max(highest + 1).max(*count), emitter.vectors.bytes.max(*bytes));
+            let dtype = emitter.vectors.dtype as isize;
+            for (field, word) in
+                [(field!(map), map as isize), (field!(dtype), dtype), (field!(lanes), lanes as isize)]
+            {
+                isa.set(Word::TEMPORARY, word);
+                isa.store_word(field, Word::TEMPORARY);
+            }
+            calls.push(isa.call_routine());
+            isa.copy(result, Source::Memory(argument(0)));
+        })
+    }
+
+    fn load(&mut self, Lanes { operand, offset, stride, lanes }: Lanes) -> Option<usize> {
+        if stride == 1 && lanes == self.vectors.lanes() {
+            self.home_of[self.at] = self.pointers.steady_address(operand, offset);
+        }
+        // What has a home is fetched when it is needed.
+        self.home_of[self.at].is_none().then(|| {
+            let result = self.allocate();
+            let address = self.pointers.address(&mut *self.function.isa, operand, offset);
+            self.function.isa.load(result, address, stride, lanes);
+            result
+        })
+    }
+
+    fn pin(&mut self, register: usize, value: ValueId) {
+        // The register may hold what a later pin needs, as when two carries change places.
+        if let Some(other) = self.holder[register].filter(|&other| other != value) {
+            let refuge = self.allocate();
+            self.function.isa.copy(refuge, Source::Register(register));
+            self.holder[register] = None;
+            self.assign(other, refuge);
+        }
+        let source = self.source(value);
+        self.function.isa.copy(register, source);
     }
 
     /// Returns the register of the result, if it has one.
     fn step(&mut self, step: Step) -> Option<usize> {
         match step {
-            Step::Constant(bits) => self.home_of[self.at] = Some(self.assembler.constant(self.dtype, bits)),
-            Step::Pinned(register) => return Some(register),
-            Step::Apply(primitive, arguments, lanes) => return Some(self.apply(primitive, arguments, lanes)),
-            Step::Load(from) => {
-                if from.stride == 1 && from.lanes == self.dtype.lanes() {
-                    let steady = self.pointers.steady_address(from.operand);
-                    self.home_of[self.at] =
-                        steady.map(|start| start.plus(from.offset * self.dtype.bytes() as isize));
-                }
-                if self.home_of[self.at].is_some() && self.uses[self.at].len() == 1 {
-                    // Its one user takes it straight from memory.
-                    return None;
-                }
-                let (result, address) = (self.allocate(), self.address(&from));
-                self.assembler.load(self.dtype, result, address, from.stride, from.lanes);
-                return Some(result);
+            Step::Constant(bits) => {
+                self.home_of[self.at] = Some(self.function.constant(self.vectors.dtype, bits))
             }
-            Step::Splice(first, rest, lanes) => {
-                let (head, tail, result) =
-                    (self.register(first), self.source(rest), self.destination(&[first]));
-                let from_tail = 0xff << (lanes * self.dtype.bytes() / 4) & 0xffu32;
-                emit_from!(
-                    self.assembler,
-                    Code::VEX_Vblendps_ymm_ymm_ymmm256_imm8,
-                    [ymm(result), ymm(head)],
-                    tail,
-                    from_tail
-                );
+            Step::Load(from) => return self.load(from),
+            Step::Pinned(register) => return Some(register),
+            Step::Apply(primitive, arguments) => return Some(self.apply(primitive, arguments)),
+            Step::Patch(map, arguments, lanes) => return Some(self.patch(map, arguments, lanes)),
+            Step::Shortcut([quick, mask, full], lanes) => {
+                let full = self.source(full);
+                let take_full = |emitter: &mut Self, result| emitter.function.isa.copy(result, full);
+                return Some(self.branch([quick, mask], lanes, take_full));
+            }
+            Step::Mix(arguments, from_second) => {
+                let ([a, b], result) =
+                    (arguments.map(|each| self.register(each)), self.destination(&arguments));
+                self.function.isa.mix(result, a, b, from_second);
                 return Some(result);
             }
             Step::Swap(value, bytes) => {
-                let (from, result) = (ymm(self.register(value)), self.destination(&[value]));
-                match bytes {
-                    16 => emit!(
-                        self.assembler,
-                        Code::VEX_Vperm2f128_ymm_ymm_ymmm256_imm8,
-                        ymm(result),
-                        from,
-                        from,
-                        1
-                    ),
-                    8 => emit!(
-                        self.assembler,
-                        Code::VEX_Vpshufd_ymm_ymmm256_imm8,
-                        ymm(result),
-                        from,
-                        0b01_00_11_10
-                    ),
-                    _ => emit!(
-                        self.assembler,
-                        Code::VEX_Vpshufd_ymm_ymmm256_imm8,
-                        ymm(result),
-                        from,
-                        0b10_11_00_01
-                    ),
-                }
+                let (from, result) = (self.register(value), self.destination(&[value]));
+                self.function.isa.swap(result, from, bytes);
                 return Some(result);
             }
             Step::Store(to, value) => {
-                let (from, address) = (self.register(value), self.address(&to));
-                self.assembler.store(self.dtype, address, from, to.stride, to.lanes);
+                let from = self.register(value);
+                let address = self.pointers.address(&mut *self.function.isa, to.operand, to.offset);
+                self.function.isa.store(address, from, to.stride, to.lanes);
             }
-            Step::Pin(register, value) => {
-                let source = self.source(value);
-                self.assembler.copy(register, source);
-            }
+            Step::Pin(register, value) => self.pin(register, value),
         }
         None
     }
@@ -307,44 +247,45 @@ impl Emitter<'_> {
             if let Some(register) = self.register_of[value].take() {
                 self.holder[register] = None;
             }
-            self.free_spills.extend(self.home_of[value].take().filter(|home| home.0 == Register::RSP));
+            self.free_spills.extend(self.home_of[value].take().filter(|home| home.0 == Word::FRAME));
         }
     }
 }
 
 pub fn emit_block(
-    assembler: &mut Assembler,
+    function: &mut Function,
     pointers: &Pointers,
     steps: &[Step],
-    dtype: DType,
+    vectors: Vectors,
     pinned: usize,
 ) {
+    let (resources, used) = (function.isa.resources(), function.room.used);
+    function.isa.use_vectors(vectors);
     let mut emitter = Emitter {
-        assembler,
+        function,
         pointers,
-        dtype,
+        vectors,
+        reads_memory: resources.reads_memory,
         pinned,
-        uses: find_uses(steps),
+        uses: find_uses(steps, vectors.dtype),
         register_of: vec![None; steps.len()],
         home_of: vec![None; steps.len()],
-        holder: [None; VALUE_REGISTERS],
-        locked: [false; VALUE_REGISTERS],
+        holder: vec![None; resources.vector_registers],
+        locked: 0,
         free_spills: Vec::new(),
-        spills: 0,
         at: 0,
     };
-    for (at, step) in steps.iter().enumerate() {
-        if emitter.uses[at].is_empty() && !is_effect(step) {
+    for (at, &step) in steps.iter().enumerate() {
+        if emitter.uses[at].is_empty() && !is_effect(&step, vectors.dtype) {
             continue;
         }
-        (emitter.at, emitter.locked) = (at, [false; VALUE_REGISTERS]);
-        for argument in step.arguments() {
-            emitter.source(argument);
-        }
-        if let Some(register) = emitter.step(*step) {
+        let arguments = step.arguments();
+        let held = arguments.iter().filter_map(|&argument| emitter.register_of[argument]);
+        (emitter.at, emitter.locked) = (at, held.fold(0, |locked, register| locked | 1 << register));
+        if let Some(register) = emitter.step(step) {
             emitter.assign(at, register);
         }
-        step.arguments().into_iter().for_each(|argument| emitter.retire(argument));
+        arguments.into_iter().chain([at]).for_each(|value| emitter.retire(value));
     }
-    emitter.assembler.spills = emitter.assembler.spills.max(emitter.spills);
+    function.room.used = used;
 }

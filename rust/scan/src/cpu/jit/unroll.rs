@@ -9,21 +9,24 @@
 
 use std::collections::HashMap;
 
-use super::block::{Block, Lanes, Step, Value};
-use crate::cpu::kernel::maths::{Lane, evaluate};
-use crate::cpu::kernel::{Instruction, Nest, Store, Term};
-use crate::ir::access::{Axis, points};
-use crate::ir::{DType, Reduction};
+use super::block::{Abreast, Block, Lanes, MOST_ABREAST, Setting, Step, Value};
+use super::folds::Totals;
+use super::isa::{Resources, Vectors};
+use super::shape::{Budget, Shape, Vector};
+use crate::cpu::Target;
+use crate::cpu::kernel::lane::Lane;
+use crate::cpu::kernel::{Action, Instruction, Nest, Store, Term};
+use crate::ir::access::Axis;
+use crate::ir::{DType, Elementwise, Reduction};
 
-/// Of the 15 registers that values may have.
-const MOST_PINNED: usize = 8;
 /// A body longer than this many machine instructions gains nothing more from unrolling.
 const BODY_COST: usize = 200;
 const MOST_VECTORS: usize = 16;
-/// Independent chains that it takes to keep the arithmetic units busy.
-const CHAINS: usize = 4;
+/// With more vectors than this, the wait for one of them is spent on the others.
+const SMALL_VECTORS: usize = 4;
 
 pub struct Unrolled {
+    pub vectors: Vectors,
     pub outer: Vec<Axis>,
     pub before: Vec<Step>,
     /// Its extent is the number of repeats, and its strides those of one repeat.
@@ -31,132 +34,104 @@ pub struct Unrolled {
     pub body: Vec<Step>,
     pub after: Vec<Step>,
     pub pinned: usize,
+    /// Whether it is only a few vectors, all in `after`.
+    pub is_small: bool,
     /// For folds that are completed in memory.
     pub fills: Vec<Instruction>,
 }
 
-/// One vector of points: every operand's offset, and how many lanes are in use.
-#[derive(Clone)]
-struct Vector {
-    offsets: Vec<isize>,
+/// A store's index and an offset of its operand: where some vectors of a fold end up.
+type Place = (usize, isize);
+
+struct Pin {
+    place: Place,
+    registers: Vec<usize>,
     lanes: usize,
 }
-
-/// The vectors of `turns` turns of `axis`, each of which covers `inner`.
-fn repeated(inner: &[Vector], axis: &Axis, turns: usize) -> Vec<Vector> {
-    let moves = points(&[Axis { extent: turns, ..axis.clone() }], axis.strides.len());
-    let moved = |by: &Vec<isize>, vector: &Vector| Vector {
-        offsets: vector.offsets.iter().zip(by).map(|(offset, by)| offset + by).collect(),
-        lanes: vector.lanes,
-    };
-    moves.iter().flat_map(|by| inner.iter().map(move |vector| moved(by, vector))).collect()
-}
-
-/// The vectors of the first `extent` points of the vector axis.
-fn across(axis: &Axis, extent: usize, width: usize) -> Vec<Vector> {
-    let vector = |first: usize| Vector {
-        offsets: axis.strides.iter().map(|stride| stride * first as isize).collect(),
-        lanes: width.min(extent - first),
-    };
-    (0..extent).step_by(width).map(vector).collect()
-}
-
-/// Takes from `axes` what the body covers. Returns the repeated axis, the body's vectors and the leftover ones.
-fn choose_body(
-    axes: &mut Vec<Axis>,
-    vector_axis: &Axis,
-    width: usize,
-    cost: usize,
-) -> (Axis, Vec<Vector>, Vec<Vector>) {
-    let affordable = (BODY_COST / cost).clamp(1, MOST_VECTORS);
-    let scaled = |axis: &Axis, by: usize| Axis {
-        extent: axis.extent / by,
-        strides: axis.strides.iter().map(|stride| stride * by as isize).collect(),
-    };
-    if vector_axis.extent > width * affordable.clamp(CHAINS, MOST_PINNED) {
-        let span = width * affordable.clamp(2, CHAINS);
-        let (body, leftover) =
-            (across(vector_axis, span, width), across(vector_axis, vector_axis.extent % span, width));
-        return (scaled(vector_axis, span), body, leftover);
-    }
-    let mut inner = across(vector_axis, vector_axis.extent, width);
-    while let Some(axis) = axes.pop() {
-        if inner.len() * axis.extent > affordable {
-            let turns = (affordable.clamp(2, CHAINS) / inner.len()).clamp(1, axis.extent);
-            let (body, leftover) =
-                (repeated(&inner, &axis, turns), repeated(&inner, &axis, axis.extent % turns));
-            return (scaled(&axis, turns), body, leftover);
-        }
-        inner = repeated(&inner, &axis, axis.extent);
-    }
-    (Axis { extent: 0, strides: vec![0; vector_axis.strides.len()] }, Vec::new(), inner)
-}
-
-/// A store's index and an offset of its operand: where some vectors of a fold end up.
-type Target = (usize, isize);
 
 struct Unroller<'a> {
     nest: &'a Nest,
     instruction: &'a Instruction,
-    dtype: DType,
+    setting: Setting,
     vector_axis: &'a Axis,
+    /// The lanes of a vector.
+    width: usize,
+    registers: usize,
+    /// Independent chains of instructions that it takes to keep the arithmetic units busy.
+    chains: usize,
     /// For each store: whether it is a fold that must be combined with what its operand holds.
     reads_memory: Vec<bool>,
-    /// The registers of each pinned target, and the lanes that it stores.
-    pins: Vec<(Target, Vec<usize>, usize)>,
+    pins: Vec<Pin>,
+}
+
+/// The folds of a block that is being made.
+struct Folding<'b> {
+    /// For each store.
+    totals: Vec<Totals<'b>>,
+    /// The vectors that each place still has to take.
+    remaining: HashMap<Place, usize>,
+    running: HashMap<Place, Value<'b>>,
+    pinned: HashMap<Place, Vec<Value<'b>>>,
+}
+
+fn reduction(store: &Store) -> Reduction {
+    store.fold.unwrap_or(Reduction::Sum)
 }
 
 impl Unroller<'_> {
-    fn lanes(&self, operand: usize, offset: isize, lanes: usize) -> Lanes {
+    fn loaded(&self, operand: usize, vector: &Vector) -> Lanes {
         let stride = self.vector_axis.strides[operand];
-        match stride {
-            0 => Lanes { operand, offset, stride, lanes: 1 },
-            _ => Lanes { operand, offset, stride, lanes },
-        }
+        // One broadcast serves the whole vectors and the ragged one.
+        let lanes = if stride == 0 { self.vector_axis.extent.min(self.width) } else { vector.lanes };
+        Lanes { operand, offset: vector.offsets[operand], stride, lanes }
     }
 
-    /// Whether the lanes of a vector all fold into one element.
-    fn is_horizontal(&self, store: &Store) -> bool {
-        store.fold.is_some() && self.vector_axis.strides[store.operand] == 0
+    fn stored(&self, operand: usize, offset: isize, lanes: usize) -> Lanes {
+        let stride = self.vector_axis.strides[operand];
+        Lanes { operand, offset, stride, lanes: if stride == 0 { 1 } else { lanes } }
     }
 
-    /// How many lanes of a horizontal fold's running value are combined at the end.
-    fn folded_lanes(&self) -> usize {
-        self.vector_axis.extent.next_power_of_two().min(self.dtype.lanes())
+    /// How many lanes of a fold's running value make one total.
+    fn folded_lanes(&self, store: &Store) -> usize {
+        let is_across = self.vector_axis.strides[store.operand] == 0;
+        if is_across { self.vector_axis.extent.next_power_of_two().min(self.width) } else { 1 }
     }
 
-    fn pin(&mut self, body: &[Vector], repeat: &Axis) -> usize {
-        let mut wanted: Vec<(Target, usize, usize)> = Vec::new();
+    fn pin(&mut self, body: &[Vector], repeat: &Axis) {
+        let mut wanted: Vec<(Place, usize, usize)> = Vec::new();
         for (index, store) in self.nest.stores.iter().enumerate() {
-            let mut own: Vec<(Target, usize, usize)> = Vec::new();
+            let mut own: Vec<(Place, usize, usize)> = Vec::new();
             for vector in body.iter().filter(|_| store.fold.is_some() && repeat.strides[store.operand] == 0) {
-                let target = (index, vector.offsets[store.operand]);
-                match own.iter_mut().find(|(known, ..)| *known == target) {
+                let place = (index, vector.offsets[store.operand]);
+                match own.iter_mut().find(|(known, ..)| *known == place) {
                     Some((_, vectors, _)) => *vectors += 1,
-                    None => own.push((target, 1, vector.lanes)),
+                    None => own.push((place, 1, vector.lanes)),
                 }
             }
-            if wanted.len() + own.len() <= MOST_PINNED {
+            if wanted.len() + own.len() <= self.registers.div_ceil(2) {
                 wanted.append(&mut own);
             }
         }
-        let (ways, mut count) = ((CHAINS / wanted.len().max(1)).max(1), 0);
-        for (target, vectors, lanes) in wanted {
-            self.pins.push((target, (count..count + ways.min(vectors)).collect(), lanes));
-            count += ways.min(vectors);
+        let ways = (self.chains / wanted.len().max(1)).max(1);
+        for (place, vectors, lanes) in wanted {
+            let first = self.pinned();
+            self.pins.push(Pin { place, registers: (first..first + ways.min(vectors)).collect(), lanes });
         }
-        count
+    }
+
+    fn pinned(&self) -> usize {
+        self.pins.iter().map(|pin| pin.registers.len()).sum()
     }
 
     /// The term after which each store can be made. A store must not overtake a load of the same elements.
     fn store_points(&self) -> Vec<usize> {
         let operands = &self.instruction.operands;
         let point = |store: &Store| {
-            let overwrites = |term: &Term| matches!(*term, Term::Load(loaded) if operands[loaded].starts_with(&operands[store.operand]));
-            store
-                .value
-                .max(store.factor.unwrap_or(0))
-                .max(self.nest.terms.iter().rposition(overwrites).unwrap_or(0))
+            let is_overwritten = |operand: usize| operands[operand].starts_with(&operands[store.operand]);
+            let mut terms = self.nest.terms.iter();
+            let load =
+                terms.rposition(|term| matches!(*term, Term::Load(operand) if is_overwritten(operand)));
+            store.value.max(store.factor.unwrap_or(0)).max(load.unwrap_or(0))
         };
         self.nest.stores.iter().map(point).collect()
     }
@@ -171,160 +146,187 @@ impl Unroller<'_> {
             }
         }
         for (store, &point) in self.nest.stores.iter().zip(store_points) {
-            [store.value]
-                .into_iter()
-                .chain(store.factor)
-                .for_each(|term| last_use[term] = last_use[term].max(point));
+            let used = [store.value].into_iter().chain(store.factor);
+            used.for_each(|term| last_use[term] = last_use[term].max(point));
         }
         let alive = |at: usize| {
-            (0..=at).filter(|&term| last_use[term] > at && !matches!(terms[term], Term::Literal(_))).count()
+            let is_formula =
+                matches!(terms[at], Term::Elementwise(map, _) if map.cost() > Elementwise::Div.cost());
+            let waiting =
+                (0..=at).filter(|&term| last_use[term] > at && !matches!(terms[term], Term::Literal(_)));
+            waiting.count() + if is_formula { 2 } else { 0 }
         };
-        let pinned: usize = self.pins.iter().map(|(_, registers, _)| registers.len()).sum();
-        ((12 - pinned) / (0..terms.len()).map(alive).max().unwrap_or(0).max(1)).clamp(1, CHAINS)
+        let most_alive = (0..terms.len()).map(alive).max().unwrap_or(0).max(1);
+        ((self.registers - 1 - self.pinned()) / most_alive).clamp(1, self.chains.min(MOST_ABREAST))
     }
 
     fn fold_in<'b>(
         &self,
-        block: &'b Block,
+        totals: &Totals<'b>,
         store: &Store,
         terms: &[Value<'b>],
         running: Option<Value<'b>>,
     ) -> Value<'b> {
-        let (fold, mut value) = (store.fold.unwrap_or(Reduction::Sum), terms[store.value]);
-        let has_stray_lanes = self.is_horizontal(store) && value.lanes < self.folded_lanes();
+        let (block, mut value) = (totals.block, terms[store.value]);
+        let has_stray_lanes = value.lanes < self.folded_lanes(store);
+        let can_fuse = !has_stray_lanes && self.setting.dtype != DType::I64;
         match (store.factor.map(|factor| terms[factor]), running) {
-            (Some(factor), Some(running)) if !has_stray_lanes => return value.times_plus(factor, running),
-            (Some(factor), _) => value = value * factor,
+            (Some(factor), Some(running)) if can_fuse => return value.times_plus(factor, running),
+            (Some(factor), _) => value = block.evaluate(Elementwise::Mul, [value, factor, factor]),
             (None, _) => {}
         }
         if has_stray_lanes {
-            let identity = value.bits(fold.identity(self.dtype));
-            value = block.value(Step::Splice(value.id, identity.id, value.lanes), value.lanes);
+            let identity = value.bits(reduction(store).identity(self.setting.dtype));
+            value = block.value(Step::Mix([value.id, identity.id], u16::MAX << value.lanes), value.lanes);
         }
-        running.map_or(value, |running| evaluate(fold.map(), value, running, running))
+        running.map_or(value, |running| totals.combine(value, running))
     }
 
-    fn complete<'b>(&self, block: &'b Block, (index, offset): Target, mut total: Value<'b>, lanes: usize) {
-        let store = &self.nest.stores[index];
-        let (map, place) =
-            (store.fold.unwrap_or(Reduction::Sum).map(), self.lanes(store.operand, offset, lanes));
-        let mut apart = if self.is_horizontal(store) { self.folded_lanes() / 2 } else { 0 };
-        while apart > 0 {
-            total = evaluate(
+    fn complete<'b>(
+        &self,
+        folding: &mut Folding<'b>,
+        (index, offset): Place,
+        total: Value<'b>,
+        lanes: usize,
+    ) {
+        let totals = &mut folding.totals[index];
+        match totals.folded_lanes {
+            1 => totals.store(self.stored(totals.operand, offset, lanes), total),
+            _ => totals.add_across(offset, total),
+        }
+    }
+
+    /// In the body, pinned folds stay in their registers. After it, they are completed.
+    fn start_folds<'b>(&self, block: &'b Block, vectors: &[Vector], is_body: bool) -> Folding<'b> {
+        let (totals, remaining, running, pinned) = Default::default();
+        let mut folding = Folding { totals, remaining, running, pinned };
+        for (index, store) in self.nest.stores.iter().enumerate() {
+            let (map, reads_memory) = (reduction(store).map(), self.reads_memory[index]);
+            folding.totals.push(Totals::new(
+                block,
                 map,
-                block.value(Step::Swap(total.id, apart * self.dtype.bytes()), lanes),
-                total,
-                total,
-            );
-            apart /= 2;
+                store.operand,
+                reads_memory,
+                self.folded_lanes(store),
+            ));
+            for vector in vectors {
+                *folding.remaining.entry((index, vector.offsets[store.operand])).or_default() += 1;
+            }
         }
-        if self.reads_memory[index] {
-            total = evaluate(map, block.value(Step::Load(place), lanes), total, total);
-        }
-        block.effect(Step::Store(place, total.id));
-    }
-
-    /// The code for `vectors`. In the body, pinned folds stay in their registers; after it, they are completed.
-    fn block(&self, vectors: &[Vector], is_body: bool) -> Vec<Step> {
-        let block = Block::new(self.dtype);
-        let Nest { terms, stores } = self.nest;
-        let mut remaining: HashMap<Target, usize> = HashMap::new();
-        for (index, store) in stores.iter().enumerate() {
-            vectors.iter().for_each(|vector| {
-                *remaining.entry((index, vector.offsets[store.operand])).or_default() += 1
-            });
-        }
-        let mut running: HashMap<Target, Value> = HashMap::new();
-        let mut pinned: HashMap<Target, Vec<Value>> = HashMap::new();
-        for (target, registers, lanes) in &self.pins {
-            let values = registers.iter().map(|&register| block.value(Step::Pinned(register), *lanes));
+        for &Pin { place, ref registers, lanes } in &self.pins {
+            let values = registers.iter().map(|&register| block.value(Step::Pinned(register), lanes));
             if is_body {
-                pinned.insert(*target, values.collect());
+                folding.pinned.insert(place, values.collect());
                 continue;
             }
-            let map = stores[target.0].fold.unwrap_or(Reduction::Sum).map();
-            let total = values
-                .reduce(|total, value| evaluate(map, value, total, total))
-                .expect("a target has a register");
-            match remaining.contains_key(target) {
-                true => drop(running.insert(*target, total)),
-                false => self.complete(&block, *target, total, *lanes),
+            let total = values.reduce(|total, value| folding.totals[place.0].combine(value, total));
+            let total = total.expect("a pin has a register");
+            match folding.remaining.contains_key(&place) {
+                true => drop(folding.running.insert(place, total)),
+                false => self.complete(&mut folding, place, total, lanes),
             }
         }
+        folding
+    }
 
-        let store_points = self.store_points();
-        for group in vectors.chunks(self.group_size(&store_points)) {
+    fn store<'b>(&self, folding: &mut Folding<'b>, index: usize, vector: &Vector, terms: &[Value<'b>]) {
+        let (store, totals) = (&self.nest.stores[index], &folding.totals[index]);
+        let place = (index, vector.offsets[store.operand]);
+        let left = *folding.remaining.entry(place).and_modify(|left| *left -= 1).or_default();
+        if store.fold.is_none() {
+            let to = self.stored(store.operand, place.1, vector.lanes);
+            totals.block.effect(Step::Store(to, terms[store.value].id));
+        } else if let Some(ways) = folding.pinned.get_mut(&place) {
+            let way = left % ways.len();
+            ways[way] = self.fold_in(totals, store, terms, Some(ways[way]));
+        } else {
+            let total = self.fold_in(totals, store, terms, folding.running.remove(&place));
+            match left {
+                0 => self.complete(folding, place, total, vector.lanes),
+                _ => drop(folding.running.insert(place, total)),
+            }
+        }
+    }
+
+    fn block(&self, vectors: &[Vector], is_body: bool) -> Vec<Step> {
+        let (block, store_points) = (Block::new(self.setting), self.store_points());
+        let mut folding = self.start_folds(&block, vectors, is_body);
+        let groups = vectors.len().div_ceil(self.group_size(&store_points)).max(1);
+        for group in vectors.chunks(vectors.len().div_ceil(groups).max(1)) {
+            // For each vector, the value of each term.
             let mut values: Vec<Vec<Value>> = vec![Vec::new(); group.len()];
-            for (at, term) in terms.iter().enumerate() {
-                for (vector, values) in group.iter().zip(&mut values) {
-                    let place = |operand: usize| self.lanes(operand, vector.offsets[operand], vector.lanes);
-                    values.push(match *term {
-                        Term::Literal(bits) => block.value(Step::Constant(bits), vector.lanes),
-                        Term::Load(operand) => block.value(Step::Load(place(operand)), vector.lanes),
-                        Term::Elementwise(map, [a, b, c]) => evaluate(map, values[a], values[b], values[c]),
-                    });
-                    for (index, store) in
-                        stores.iter().enumerate().filter(|&(index, _)| store_points[index] == at)
-                    {
-                        let target = (index, vector.offsets[store.operand]);
-                        let left = remaining.entry(target).and_modify(|left| *left -= 1).or_default();
-                        if store.fold.is_none() {
-                            block.effect(Step::Store(place(store.operand), values[store.value].id));
-                        } else if let Some(ways) = pinned.get_mut(&target) {
-                            let way = *left % ways.len();
-                            ways[way] = self.fold_in(&block, store, values, Some(ways[way]));
-                        } else {
-                            let total = self.fold_in(&block, store, values, running.remove(&target));
-                            match *left {
-                                0 => self.complete(&block, target, total, vector.lanes),
-                                _ => drop(running.insert(target, total)),
-                            }
-                        }
-                    }
+            for (at, term) in self.nest.terms.iter().enumerate() {
+                let leaf = |step: &dyn Fn(&Vector) -> Step| {
+                    Abreast::new(group.len(), |each| block.value(step(&group[each]), group[each].lanes))
+                };
+                let Abreast(results) = match *term {
+                    Term::Literal(bits) => leaf(&|_| Step::Constant(bits)),
+                    Term::Load(operand) => leaf(&|vector| Step::Load(self.loaded(operand, vector))),
+                    Term::Elementwise(map, terms) => block.evaluate(
+                        map,
+                        terms.map(|term| Abreast::new(group.len(), |each| values[each][term])),
+                    ),
+                };
+                for ((vector, values), result) in group.iter().zip(&mut values).zip(results) {
+                    values.push(result);
+                    let due = (0..store_points.len()).filter(|&index| store_points[index] == at);
+                    due.for_each(|index| self.store(&mut folding, index, vector, values));
                 }
             }
         }
-        for (target, registers, _) in self.pins.iter().filter(|_| is_body) {
-            registers
-                .iter()
-                .zip(&pinned[target])
-                .for_each(|(&register, value)| block.effect(Step::Pin(register, value.id)));
+        folding.totals.into_iter().for_each(Totals::finish);
+        for pin in self.pins.iter().filter(|_| is_body) {
+            let ways = pin.registers.iter().zip(&folding.pinned[&pin.place]);
+            ways.for_each(|(&register, value)| block.effect(Step::Pin(register, value.id)));
         }
         block.finish()
     }
 
     fn before(&self) -> Vec<Step> {
-        let block = Block::new(self.dtype);
-        for ((index, _), registers, lanes) in &self.pins {
-            let identity = self.nest.stores[*index].fold.unwrap_or(Reduction::Sum).identity(self.dtype);
-            let identity = block.value(Step::Constant(identity), *lanes);
-            registers.iter().for_each(|&register| block.effect(Step::Pin(register, identity.id)));
+        let block = Block::new(self.setting);
+        for pin in &self.pins {
+            let identity = reduction(&self.nest.stores[pin.place.0]).identity(self.setting.dtype);
+            let identity = block.value(Step::Constant(identity), pin.lanes);
+            pin.registers.iter().for_each(|&register| block.effect(Step::Pin(register, identity.id)));
         }
         block.finish()
     }
 }
 
-pub fn unroll(nest: &Nest, instruction: &Instruction) -> Unrolled {
-    let dtype = instruction.operands[0].dtype;
-    let mut outer = nest.loops(instruction, dtype.lanes());
+pub fn unroll(instruction: &Instruction, target: Target, resources: &Resources) -> Unrolled {
+    let Action::Nest(nest) = &instruction.action else { unreachable!("only nests are compiled") };
+    let (dtype, registers) = (instruction.operands[0].dtype, resources.vector_registers);
+    let mut outer = nest.loops(instruction, target.lanes(dtype));
     let vector_axis = &outer.pop().expect("a nest has a loop");
-    let moves =
-        vector_axis.strides.iter().map(|stride| if matches!(stride, 0 | 1) { 1 } else { dtype.lanes() });
-    let (repeat, body, leftover) =
-        choose_body(&mut outer, vector_axis, dtype.lanes(), nest.cost() + moves.sum::<usize>());
+    // Narrower instructions are no slower, and some are faster.
+    let bytes = (vector_axis.extent * dtype.bytes()).next_power_of_two().clamp(16, target.vector_bytes());
+    let vectors = Vectors { dtype, bytes };
+    let (width, chains) = (vectors.lanes(), registers.div_ceil(4));
 
+    let moves = vector_axis.strides.iter().map(|stride| if matches!(stride, 0 | 1) { 1 } else { width });
+    let whole = (BODY_COST / (nest.cost() + moves.sum::<usize>())).clamp(1, MOST_VECTORS);
+    let budget = Budget {
+        whole,
+        row: whole.clamp(4, registers.div_ceil(2)),
+        turn: 1 << whole.clamp(2, chains).ilog2(),
+    };
+    let Shape { repeat, body, leftover } = Shape::choose(&mut outer, vector_axis, width, budget);
+    let is_small = body.is_empty() && leftover.len() <= SMALL_VECTORS;
+
+    let setting = Setting { dtype, can_scale: resources.can_scale, is_one_chain: is_small };
+    let (reads_memory, pins) = Default::default();
     let mut unroller =
-        Unroller { nest, instruction, dtype, vector_axis, reads_memory: Vec::new(), pins: Vec::new() };
-    let pinned = unroller.pin(&body, &repeat);
+        Unroller { nest, instruction, setting, vector_axis, width, registers, chains, reads_memory, pins };
+    unroller.pin(&body, &repeat);
     let mut fills = Vec::new();
     for (index, store) in nest.stores.iter().enumerate() {
-        let is_pinned = unroller.pins.iter().any(|((pinned, _), ..)| *pinned == index);
-        let loops = outer.iter().chain((repeat.extent > 0 && !is_pinned).then_some(&repeat));
-        let is_revisited = loops.into_iter().any(|axis| axis.strides[store.operand] == 0);
+        let is_pinned = unroller.pins.iter().any(|pin| pin.place.0 == index);
+        let mut loops = outer.iter().chain((repeat.extent > 0 && !is_pinned).then_some(&repeat));
+        let is_revisited = loops.any(|axis| axis.strides[store.operand] == 0);
         unroller.reads_memory.push(store.onto || is_revisited);
         fills.extend(store.initial_fill(instruction).filter(|_| is_revisited));
     }
     let (before, body, after) =
         (unroller.before(), unroller.block(&body, true), unroller.block(&leftover, false));
-    Unrolled { outer, before, repeat, body, after, pinned, fills }
+    Unrolled { vectors, outer, before, repeat, body, after, pinned: unroller.pinned(), is_small, fills }
 }

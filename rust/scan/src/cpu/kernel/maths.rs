@@ -8,92 +8,13 @@
 //! bounds the absolute error. `tests/maths.rs` holds them to it.
 
 use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_PI_2, FRAC_PI_4, LOG2_E, SQRT_2};
-use std::ops::{Add, Div, Mul, Sub};
 
+use super::lane::{Lane, Primitive as P};
 use crate::ir::Elementwise;
-
-/// One machine operation on up to three values. Comparisons give a mask: all bits set, or none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Primitive {
-    Add,
-    Sub,
-    Mul,
-    Div,
-    /// `a · b + c`, with one rounding or two.
-    MulAdd,
-    Sqrt,
-    Floor,
-    Ceil,
-    Trunc,
-    Round,
-    /// The second operand, if either is NaN.
-    Min,
-    Max,
-    Eq,
-    Ne,
-    Lt,
-    Le,
-    IsNan,
-    /// `b` under the mask `a`, else `c`.
-    Blend,
-    And,
-    Or,
-    Xor,
-    AddBits,
-    SubBits,
-    ShiftLeft(u8),
-    ShiftRight(u8),
-    /// The C library's value for `(a, b)` under the mask `c`, and anything elsewhere.
-    Exact(Elementwise),
-}
-
-/// A float, or a vector of them.
-pub trait Lane:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
-{
-    fn is_double(self) -> bool;
-
-    /// A constant like `self`, from the low bits of `bits`.
-    fn bits(self, bits: u64) -> Self;
-
-    fn apply(self, primitive: Primitive, b: Self, c: Self) -> Self;
-
-    #[inline(always)]
-    fn constant(self, value: f64) -> Self {
-        self.bits(bits_of(self, value))
-    }
-
-    #[inline(always)]
-    fn unary(self, primitive: Primitive) -> Self {
-        self.apply(primitive, self, self)
-    }
-
-    #[inline(always)]
-    fn binary(self, primitive: Primitive, other: Self) -> Self {
-        self.apply(primitive, other, other)
-    }
-
-    #[inline(always)]
-    fn times_plus(self, factor: Self, addend: Self) -> Self {
-        self.apply(Primitive::MulAdd, factor, addend)
-    }
-
-    #[inline(always)]
-    fn blend(self, masked: Self, otherwise: Self) -> Self {
-        self.apply(Primitive::Blend, masked, otherwise)
-    }
-}
-
-use Primitive as P;
 
 #[inline(always)]
 fn by_width<L: Lane, T>(x: L, single: T, double: T) -> T {
     if x.is_double() { double } else { single }
-}
-
-#[inline(always)]
-fn bits_of<L: Lane>(x: L, value: f64) -> u64 {
-    by_width(x, (value as f32).to_bits().into(), value.to_bits())
 }
 
 /// The bits of the fraction, and the bias of the exponent.
@@ -109,13 +30,13 @@ fn sign<L: Lane>(x: L) -> L {
 
 #[inline(always)]
 fn abs<L: Lane>(x: L) -> L {
-    x.binary(P::And, x.bits(bits_of(x, -0.0) - 1))
+    x.binary(P::And, x.bits(x.bits_of(-0.0) - 1))
 }
 
 /// NaN passes through.
 #[inline(always)]
 fn clamp<L: Lane>(x: L, low: f64, high: f64) -> L {
-    x.constant(low).binary(P::Max, x.constant(high).binary(P::Min, x))
+    x.constant(low).binary(P::AtLeast, x.constant(high).binary(P::AtMost, x))
 }
 
 #[inline(always)]
@@ -133,6 +54,22 @@ fn polynomial<L: Lane>(x: L, single: &[f64], double: &[f64]) -> L {
     sum
 }
 
+/// A polynomial by Horner's rule in `x²`, over pairs of coefficients. That is as many instructions where `x²` is at
+/// hand, in a chain half as long.
+#[inline(always)]
+fn in_pairs<L: Lane>(x: L, coefficients: &[f64]) -> L {
+    let pair = |at: usize| match coefficients.get(at + 1) {
+        Some(&odd) => x.times_plus(x.constant(odd), x.constant(coefficients[at])),
+        None => x.constant(coefficients[at]),
+    };
+    let last = (coefficients.len() - 1) / 2;
+    let mut sum = pair(2 * last);
+    for at in (0..last).rev() {
+        sum = sum.times_plus(x * x, pair(2 * at));
+    }
+    sum
+}
+
 /// Adding this pushes the fraction out of a float, and leaves the nearest integer in its low bits.
 #[inline(always)]
 fn rounder<L: Lane>(x: L) -> f64 {
@@ -145,56 +82,66 @@ fn ln_2<L: Lane>(x: L) -> [f64; 2] {
     by_width(x, [0.693115234375, 3.1946184945309415e-5], [0.6931471805582987, 1.6465949582897082e-12])
 }
 
-/// Writes `x = n·ln 2 + r`. Returns a value with `n + bias` in its low bits, `r`, and `(eʳ − 1 − r) / r²`.
+// (eʳ − 1 − r) / r², on |r| <= ln 2 / 2.
+const EXP_SINGLE: [f64; 5] = [0.5, 0.166665767, 0.0416665542, 0.00836323288, 0.00139262508];
+const EXP_DOUBLE: [f64; 11] = [
+    0.5,
+    0.1666666666666667,
+    0.04166666666666667,
+    0.008333333333326084,
+    0.0013888888888883711,
+    0.0001984126987500228,
+    2.480158732567746e-5,
+    2.755725517000089e-6,
+    2.755727347871858e-7,
+    2.5105312729622103e-8,
+    2.09147553258932e-9,
+];
+
+/// Writes `x = n·ln 2 + r`. Returns a value with `n + bias` in its low bits, `n` and `r`.
 #[inline(always)]
 fn reduce_exponential<L: Lane>(x: L, bias: f64) -> (L, L, L) {
-    // On |r| <= ln 2 / 2.
-    const SINGLE: [f64; 5] = [0.5, 0.166665767, 0.0416665542, 0.00836323288, 0.00139262508];
-    const DOUBLE: [f64; 11] = [
-        0.5,
-        0.1666666666666667,
-        0.04166666666666667,
-        0.008333333333326084,
-        0.0013888888888883711,
-        0.0001984126987500228,
-        2.480158732567746e-5,
-        2.755725517000089e-6,
-        2.755727347871858e-7,
-        2.5105312729622103e-8,
-        2.09147553258932e-9,
-    ];
     let (shift, [high, low]) = (x.constant(rounder(x) + bias), ln_2(x));
     let shifted = x.times_plus(x.constant(LOG2_E), shift);
     let n = shifted - shift;
     let r = n.times_plus(x.constant(-low), n.times_plus(x.constant(-high), x));
-    (shifted, r, polynomial(r, &SINGLE, &DOUBLE))
+    (shifted, n, r)
 }
 
 #[inline(always)]
 fn exp<L: Lane>(x: L) -> L {
     let ((fraction, bias), one) = (format(x), x.constant(1.0));
     let (low, high) = by_width(x, (-104.0, 89.0), (-746.0, 710.0));
-    let (exponent, r, tail) = reduce_exponential(clamp(x, low, high), 2.0 * bias);
+    let (exponent, n, r) = reduce_exponential(clamp(x, low, high), 2.0 * bias);
+    let near_one = polynomial(r, &EXP_SINGLE, &EXP_DOUBLE).times_plus(r, one).times_plus(r, one);
+    if x.can_scale() {
+        return near_one.binary(P::Scale, n);
+    }
     // 2ⁿ comes in two factors, so that the result can overflow or be subnormal.
     let half = exponent.unary(P::ShiftRight(1));
     let rest = exponent.binary(P::SubBits, half);
-    tail.times_plus(r, one).times_plus(r, one)
-        * half.unary(P::ShiftLeft(fraction))
-        * rest.unary(P::ShiftLeft(fraction))
+    near_one * half.unary(P::ShiftLeft(fraction)) * rest.unary(P::ShiftLeft(fraction))
 }
 
 /// `(eˣ − 1) / 2`, for `x` from −40 up to where `eˣ` overflows.
 #[inline(always)]
 fn half_expm1<L: Lane>(x: L) -> L {
     let (fraction, bias) = format(x);
-    let (exponent, r, tail) = reduce_exponential(x, bias - 1.0);
+    let (exponent, _, r) = reduce_exponential(x, bias - 1.0);
+    let tail = in_pairs(r, by_width(x, &EXP_SINGLE[..], &EXP_DOUBLE[..]));
     let scale = exponent.unary(P::ShiftLeft(fraction));
     tail.times_plus(r * r, r).times_plus(scale, scale - x.constant(0.5))
 }
 
 #[inline(always)]
+fn expm1<L: Lane>(x: L) -> L {
+    let half = half_expm1(clamp(x, -40.0, by_width(x, 88.8, 709.9)));
+    (half + half).binary(P::Or, sign(x))
+}
+
+#[inline(always)]
 fn tanh<L: Lane>(x: L) -> L {
-    let size = x.constant(20.0).binary(P::Min, abs(x));
+    let size = x.constant(20.0).binary(P::AtMost, abs(x));
     let half = half_expm1(size + size);
     (half / (half + x.constant(1.0))).binary(P::Or, sign(x))
 }
@@ -217,7 +164,7 @@ fn log<L: Lane>(x: L) -> L {
     let is_subnormal = x.binary(P::Lt, x.constant(by_width(x, f32::MIN_POSITIVE.into(), f64::MIN_POSITIVE)));
     let normal = is_subnormal.blend(x * x.constant(unit), x);
     // x = 2ⁿ·m with m in [√½, √2): the addition carries into the exponent exactly at √2.
-    let moved = normal.binary(P::AddBits, x.bits(bits_of(x, 1.0) - bits_of(x, FRAC_1_SQRT_2)));
+    let moved = normal.binary(P::AddBits, x.bits(x.bits_of(1.0) - x.bits_of(FRAC_1_SQRT_2)));
     let m = moved.binary(P::And, x.bits((1 << fraction) - 1)).binary(P::AddBits, x.constant(FRAC_1_SQRT_2));
     let n = moved.unary(P::ShiftRight(fraction)).binary(P::Or, x.constant(unit)) - x.constant(unit + bias);
     let n = n - is_subnormal.binary(P::And, x.constant(fraction.into()));
@@ -234,13 +181,7 @@ fn log<L: Lane>(x: L) -> L {
 fn log1p<L: Lane>(x: L) -> L {
     let sum = x + x.constant(1.0);
     let lost = (x - (sum - x.constant(1.0))) / sum;
-    log(sum) + lost.binary(P::And, is_positive_and_finite(sum))
-}
-
-/// `approximate`, but for the C library's value under `mask`.
-#[inline(always)]
-fn patch<L: Lane>(approximate: L, mask: L, map: Elementwise, a: L, b: L) -> L {
-    mask.blend(a.apply(P::Exact(map), b, mask), approximate)
+    (log(sum) + lost.binary(P::And, is_positive_and_finite(sum))).binary(P::Or, sign(x))
 }
 
 /// Writes `x` as `n·π + r`, with `n` whole for the sine and half-whole for the cosine, and takes `±sin r`.
@@ -259,10 +200,11 @@ fn sine_or_cosine<L: Lane>(x: L, map: Elementwise) -> L {
         2.7311288666722243e-15,
     ];
     // π in three parts, the first two short enough that their products with n are exact below the limit.
+    // All are positive, which keeps the sign of a zero.
     let (pi, limit) = by_width(
         x,
         ([3.140625, 0.0009675025939941406, 1.5099579909783765e-7], 8192.0),
-        ([3.141592651605606, 1.9841871617964912e-9, -2.435410355594793e-18], 4194304.0),
+        ([3.141592651605606, 1.9841871479187034e-9, 1.1442377452219664e-17], 4194304.0),
     );
     let (shift, half) = (x.constant(rounder(x)), x.constant(0.5));
     let shifted = match map {
@@ -271,10 +213,18 @@ fn sine_or_cosine<L: Lane>(x: L, map: Elementwise) -> L {
     };
     let n = if map == Elementwise::Sin { shifted - shift } else { shifted - shift - half };
     let r = pi.into_iter().fold(x, |r, part| n.times_plus(x.constant(-part), r));
-    let square = r * r;
-    let r = r.binary(P::Xor, shifted.unary(P::ShiftLeft(by_width(x, 31, 63))));
-    let value = polynomial(square, &SINGLE, &DOUBLE).times_plus(r * square, r);
-    patch(clamp(value, -1.0, 1.0), x.constant(limit).binary(P::Lt, abs(x)), map, x, x)
+    let odd = shifted.unary(P::ShiftLeft(by_width(x, 31, 63)));
+    let is_beyond = |bound: f64, value: L| x.constant(bound).binary(P::Lt, abs(value));
+    let r = r.binary(P::Xor, odd);
+    // Well inside π / 2, n is 0.
+    let r = if map == Elementwise::Sin { r.shortcut(x, is_beyond(1.57, x)) } else { r };
+    let (square, coefficients) = (r * r, by_width(x, &SINGLE[..], &DOUBLE[..]));
+    let (cube, (low, high)) = (r * square, coefficients.split_at(2));
+    let head = in_pairs(square, low).times_plus(cube, r);
+    let value = in_pairs(square, high).times_plus(cube * (square * square), head);
+    // The sum has lost the sign of a zero.
+    let value = clamp(value, -1.0, 1.0).shortcut(value, is_beyond(1.0, value)).binary(P::Or, sign(r));
+    value.patch(is_beyond(limit, x), map, x, x)
 }
 
 #[inline(always)]
@@ -327,7 +277,7 @@ fn pow<L: Lane>(x: L, y: L) -> L {
     let exponent = y * log(x);
     let is_served =
         abs(exponent).binary(P::Le, x.constant(8.0)).binary(P::And, y.binary(P::Ne, y.unary(P::Round)));
-    patch(exp(exponent), is_served.binary(P::Xor, x.bits(u64::MAX)), Elementwise::Pow, x, y)
+    exp(exponent).patch(is_served.binary(P::Xor, x.bits(u64::MAX)), Elementwise::Pow, x, y)
 }
 
 #[inline(always)]
@@ -347,45 +297,49 @@ fn round_to_bfloat<L: Lane>(x: L) -> L {
     let dropped = format(x).0 - 7;
     let is_odd = x.unary(P::ShiftRight(dropped)).binary(P::And, x.bits(1));
     let carried = x.binary(P::AddBits, is_odd).binary(P::AddBits, x.bits((1 << (dropped - 1)) - 1));
-    carried.binary(P::And, x.bits(u64::MAX << dropped)).binary(P::Or, x.unary(P::IsNan))
+    carried.binary(P::And, x.bits(u64::MAX << dropped)).binary(P::Or, x.binary(P::Ne, x))
 }
 
 /// `map(a, b, c)`, for any `map` that suits floats.
 #[inline(always)]
 pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
-    let truth = |primitive: Primitive| a.binary(primitive, b).binary(P::And, a.constant(1.0));
+    use Elementwise::*;
+    let truth = |primitive: P| a.binary(primitive, b).binary(P::And, a.constant(1.0));
     match map {
-        Elementwise::Copy => a,
-        Elementwise::Neg => a.binary(P::Xor, a.constant(-0.0)),
-        Elementwise::Abs => abs(a),
-        Elementwise::Add => a + b,
-        Elementwise::Sub => a - b,
-        Elementwise::Mul => a * b,
-        Elementwise::Div => a / b,
-        Elementwise::Pow => pow(a, b),
-        Elementwise::Max => a.binary(P::Max, b).binary(P::Or, a.unary(P::IsNan)),
-        Elementwise::Min => a.binary(P::Min, b).binary(P::Or, a.unary(P::IsNan)),
-        Elementwise::Eq => truth(P::Eq),
-        Elementwise::Ne => truth(P::Ne),
-        Elementwise::Lt => truth(P::Lt),
-        Elementwise::Le => truth(P::Le),
-        Elementwise::Select => a.binary(P::Ne, a.constant(0.0)).blend(b, c),
-        Elementwise::Sqrt => a.unary(P::Sqrt),
-        Elementwise::Floor => a.unary(P::Floor),
-        Elementwise::Ceil => a.unary(P::Ceil),
-        Elementwise::Trunc => a.unary(P::Trunc),
-        Elementwise::Round => a.unary(P::Round),
-        Elementwise::Copysign => abs(a).binary(P::Or, sign(b)),
-        Elementwise::Exp => exp(a),
-        Elementwise::Expm1 => half_expm1(clamp(a, -40.0, by_width(a, 88.8, 709.9))) * a.constant(2.0),
-        Elementwise::Log => log(a),
-        Elementwise::Log1p => log1p(a),
-        Elementwise::Tanh => tanh(a),
-        Elementwise::Sin | Elementwise::Cos => sine_or_cosine(a, map),
-        Elementwise::Atan => atan(a),
-        Elementwise::Erf if !a.is_double() => erf_single(a),
-        Elementwise::RoundHalf => round_to_half(a),
-        Elementwise::RoundBfloat => round_to_bfloat(a),
-        _ => a.apply(P::Exact(map), b, a.bits(u64::MAX)),
+        Copy => a,
+        Neg => a.binary(P::Xor, a.constant(-0.0)),
+        Abs => abs(a),
+        Add => a + b,
+        Sub => a - b,
+        Mul => a * b,
+        Div => a / b,
+        Pow => pow(a, b),
+        Max => a.binary(P::Max, b),
+        Min => a.binary(P::Min, b),
+        Eq => truth(P::Eq),
+        Ne => truth(P::Ne),
+        Lt => truth(P::Lt),
+        Le => truth(P::Le),
+        Select => a.binary(P::Ne, a.constant(0.0)).blend(b, c),
+        Sqrt => a.unary(P::Sqrt),
+        Floor => a.unary(P::Floor),
+        Ceil => a.unary(P::Ceil),
+        Trunc => a.unary(P::Trunc),
+        Round => a.unary(P::Round),
+        Copysign => abs(a).binary(P::Or, sign(b)),
+        Exp => exp(a),
+        Expm1 => expm1(a),
+        Log => log(a),
+        Log1p => log1p(a),
+        Tanh => tanh(a),
+        Sin | Cos => sine_or_cosine(a, map),
+        Atan => atan(a),
+        Erf if !a.is_double() => erf_single(a),
+        RoundHalf => round_to_half(a),
+        RoundBfloat => round_to_bfloat(a),
+        Fmod | Erf | Erfc | Asin | Acos | Atan2 | Sinh | Cosh | Asinh | Acosh | Lgamma | Digamma => {
+            a.patch(a.bits(u64::MAX), map, a, b)
+        }
+        And | Or | Xor | Shl | Shr | Index => unreachable!("programs are checked"),
     }
 }

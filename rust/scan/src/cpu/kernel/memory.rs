@@ -6,12 +6,15 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::product::Packs;
 use super::{Instruction, Operand, Space};
+use crate::cpu::jit::Line;
 use crate::error::{Error, Result};
 use crate::ir::access::reach;
 
 /// Room that a thread keeps from one kernel to the next.
 #[derive(Default)]
 pub struct Scratch {
+    /// Always empty: compiled code uses its capacity.
+    pub frame: Vec<Line>,
     pub words: Vec<u64>,
     pub offsets: Vec<isize>,
     pub single: blocksparse_simd::Scratch<f32>,
@@ -32,6 +35,8 @@ pub struct Bounds {
     pub local: usize,
     pub shared: usize,
     pub slots: usize,
+    /// Whether they go through the slots from the last to the first.
+    pub descending: bool,
 }
 
 impl Bounds {

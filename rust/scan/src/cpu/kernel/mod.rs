@@ -1,6 +1,7 @@
 //! The code that runs instructions.
 
 mod interpret;
+pub mod lane;
 mod lookup;
 pub mod maths;
 mod matrices;
@@ -13,7 +14,8 @@ mod sequence;
 pub use memory::{Bounds, Memory, Scratch};
 pub use nest::vector_axis;
 pub use product::{Packing, Packs, prefers_product};
-pub use scalar::exact;
+pub(super) use scalar::only_for_floats;
+pub use scalar::{exact, exact_integer};
 pub use sequence::Sequence;
 
 pub use crate::analysis::instruction::{Action, Instruction, Nest, Operand, Space, Store, Term, axes_of};

@@ -4,7 +4,8 @@ use std::f64::consts::PI;
 
 use bytemuck::Pod;
 
-use super::maths::{Lane, Primitive, evaluate};
+use super::lane::{Lane, Primitive};
+use super::maths::evaluate;
 use crate::error::{Error, Result};
 use crate::ir::{Elementwise, Reduction};
 
@@ -52,23 +53,26 @@ fn digamma(mut x: f64) -> f64 {
 
 /// The functions that have no vector form, and the hard cases of those that have.
 pub fn exact(map: Elementwise, a: f64, b: f64) -> f64 {
+    use Elementwise::*;
     match map {
-        Elementwise::Fmod => a % b,
-        Elementwise::Pow => a.powf(b),
-        Elementwise::Sin => a.sin(),
-        Elementwise::Cos => a.cos(),
-        Elementwise::Erf => libm::erf(a),
-        Elementwise::Erfc => libm::erfc(a),
-        Elementwise::Asin => a.asin(),
-        Elementwise::Acos => a.acos(),
-        Elementwise::Atan2 => a.atan2(b),
-        Elementwise::Sinh => a.sinh(),
-        Elementwise::Cosh => a.cosh(),
-        Elementwise::Asinh => libm::asinh(a),
-        Elementwise::Acosh => libm::acosh(a),
-        Elementwise::Lgamma => libm::lgamma_r(a).0,
-        Elementwise::Digamma => digamma(a),
-        _ => f64::NAN,
+        Fmod => a % b,
+        Pow => a.powf(b),
+        Sin => a.sin(),
+        Cos => a.cos(),
+        Erf => libm::erf(a),
+        Erfc => libm::erfc(a),
+        Asin => a.asin(),
+        Acos => a.acos(),
+        Atan2 => a.atan2(b),
+        Sinh => a.sinh(),
+        Cosh => a.cosh(),
+        Asinh => libm::asinh(a),
+        Acosh => libm::acosh(a),
+        Lgamma => libm::lgamma_r(a).0,
+        Digamma => digamma(a),
+        Copy | Neg | Abs | Add | Sub | Mul | Div | Max | Min | Eq | Ne | Lt | Le | Select | Sqrt | Floor
+        | Ceil | Trunc | Round | Copysign | Exp | Expm1 | Log | Log1p | Tanh | Atan | RoundHalf
+        | RoundBfloat | And | Or | Xor | Shl | Shr | Index => unreachable!("no formula patches these"),
     }
 }
 
@@ -114,13 +118,14 @@ macro_rules! float_element {
                     Primitive::Ceil => a.ceil(),
                     Primitive::Trunc => a.trunc(),
                     Primitive::Round => a.round_ties_even(),
-                    Primitive::Min => pick(a < b, a, b),
-                    Primitive::Max => pick(a > b, a, b),
+                    Primitive::Min => pick(a < b || a.is_nan(), a, b),
+                    Primitive::Max => pick(a > b || a.is_nan(), a, b),
+                    Primitive::AtMost => pick(a < b, a, b),
+                    Primitive::AtLeast => pick(a > b, a, b),
                     Primitive::Eq => mask(a == b),
                     Primitive::Ne => mask(a != b),
                     Primitive::Lt => mask(a < b),
                     Primitive::Le => mask(a <= b),
-                    Primitive::IsNan => mask(a.is_nan()),
                     Primitive::Blend => pick(a_bits != 0, b, c),
                     Primitive::And => Self::from_bits(a_bits & b_bits),
                     Primitive::Or => Self::from_bits(a_bits | b_bits),
@@ -129,9 +134,15 @@ macro_rules! float_element {
                     Primitive::SubBits => Self::from_bits(a_bits.wrapping_sub(b_bits)),
                     Primitive::ShiftLeft(count) => Self::from_bits(a_bits << count),
                     Primitive::ShiftRight(count) => Self::from_bits(a_bits >> count),
-                    Primitive::Exact(map) if c.to_bits() != 0 => exact(map, a.into(), b.into()) as Self,
-                    Primitive::Exact(_) => a,
+                    Primitive::Scale | Primitive::MulHalves | Primitive::EqBits | Primitive::LtBits => {
+                        unreachable!("only compiled code uses these")
+                    }
                 }
+            }
+
+            #[inline(always)]
+            fn patch(self, mask: Self, map: Elementwise, a: Self, b: Self) -> Self {
+                if mask.to_bits() == 0 { self } else { exact(map, a.into(), b.into()) as Self }
             }
         }
 
@@ -174,32 +185,50 @@ fn integer_power(base: i64, exponent: i64) -> i64 {
     }
 }
 
+/// A pattern, for use where the variants of [`Elementwise`] are in scope. A wildcard would take in a new one too.
+#[rustfmt::skip]
+macro_rules! only_for_floats {
+    () => {
+        Sqrt | Floor | Ceil | Trunc | Round | Copysign | Exp | Expm1 | Log | Log1p | Tanh | Sin | Cos | Atan | Erf
+            | Erfc | Asin | Acos | Atan2 | Sinh | Cosh | Asinh | Acosh | Lgamma | Digamma | RoundHalf | RoundBfloat
+    };
+}
+pub(in crate::cpu) use only_for_floats;
+
 #[inline(always)]
 fn integer(map: Elementwise, a: i64, b: i64, c: i64) -> i64 {
+    use Elementwise::*;
     match map {
-        Elementwise::Neg => a.wrapping_neg(),
-        Elementwise::Abs => a.wrapping_abs(),
-        Elementwise::Add => a.wrapping_add(b),
-        Elementwise::Sub => a.wrapping_sub(b),
-        Elementwise::Mul => a.wrapping_mul(b),
-        Elementwise::Div => a.wrapping_div(b),
-        Elementwise::Fmod => a.wrapping_rem(b),
-        Elementwise::Pow => integer_power(a, b),
-        Elementwise::Max => a.max(b),
-        Elementwise::Min => a.min(b),
-        Elementwise::Eq => (a == b).into(),
-        Elementwise::Ne => (a != b).into(),
-        Elementwise::Lt => (a < b).into(),
-        Elementwise::Le => (a <= b).into(),
-        Elementwise::Select => [b, c][usize::from(a == 0)],
-        Elementwise::And => a & b,
-        Elementwise::Or => a | b,
-        Elementwise::Xor => a ^ b,
-        Elementwise::Shl if (0..64).contains(&b) => a << b,
-        Elementwise::Shl => 0,
-        Elementwise::Shr => a >> b.cast_unsigned().min(63),
-        _ => a,
+        Neg => a.wrapping_neg(),
+        Abs => a.wrapping_abs(),
+        Add => a.wrapping_add(b),
+        Sub => a.wrapping_sub(b),
+        Mul => a.wrapping_mul(b),
+        Div => a.wrapping_div(b),
+        Fmod => a.wrapping_rem(b),
+        Pow => integer_power(a, b),
+        Max => a.max(b),
+        Min => a.min(b),
+        Eq => (a == b).into(),
+        Ne => (a != b).into(),
+        Lt => (a < b).into(),
+        Le => (a <= b).into(),
+        Select => [b, c][usize::from(a == 0)],
+        And => a & b,
+        Or => a | b,
+        Xor => a ^ b,
+        Shl if (0..64).contains(&b) => a << b,
+        Shl => 0,
+        Shr => a >> b.cast_unsigned().min(63),
+        Copy | Index => a,
+        only_for_floats!() => unreachable!("programs are checked"),
     }
+}
+
+/// `map(a, b)`, or the fault that it is.
+pub fn exact_integer(map: Elementwise, a: i64, b: i64) -> Result<i64> {
+    let mut result = [0];
+    i64::map(map, &mut result, [&[a], &[b], &[b]]).map(|()| result[0])
 }
 
 impl Element for i64 {

@@ -8,7 +8,7 @@ use super::{Action, Bounds, Instruction, Memory, Nest};
 use crate::cpu::Target;
 use crate::cpu::jit::Compiled;
 use crate::error::Result;
-use crate::ir::{DType, Op};
+use crate::ir::Op;
 
 enum Kernel {
     /// Any number of neighbouring nests.
@@ -44,25 +44,25 @@ impl Sequence {
                 Action::Alone(op) => Some(Kernel::Matrices(Matrices::new(op, &instruction))),
                 Action::Nest(_) => None,
             };
-            if kernel.is_none() && target.is_compiled() && instruction.operands[0].dtype != DType::I64 {
+            if kernel.is_none() && target.is_compiled() {
                 nests.push(instruction);
                 continue;
             }
-            sequence.compile(&std::mem::take(&mut nests), bounds);
+            sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
             match kernel {
                 Some(kernel) => sequence.0.push(kernel),
                 None => sequence.interpret(&instruction),
             }
         }
-        sequence.compile(&nests, bounds);
+        sequence.compile(&nests, bounds, target)?;
         Ok(sequence)
     }
 
-    fn compile(&mut self, nests: &[Instruction], bounds: Bounds) {
-        match if nests.is_empty() { None } else { Compiled::new(nests, bounds) } {
-            Some(compiled) => self.0.push(Kernel::Compiled(compiled)),
-            None => nests.iter().for_each(|instruction| self.interpret(instruction)),
+    fn compile(&mut self, nests: &[Instruction], bounds: Bounds, target: Target) -> Result<()> {
+        if !nests.is_empty() {
+            self.0.push(Kernel::Compiled(Compiled::new(nests, bounds, target)?));
         }
+        Ok(())
     }
 
     fn interpret(&mut self, instruction: &Instruction) {
@@ -74,13 +74,17 @@ impl Sequence {
         self.0.push(Kernel::Interpreted(Interpreted::new(nest, instruction)));
     }
 
+    #[cfg(test)]
+    pub fn is_one_function(&self) -> bool {
+        matches!(self.0[..], [Kernel::Compiled(_)])
+    }
+
     /// Runs `count` times, from slot `first` up, or down if `descending`.
     pub fn run(&self, memory: &mut Memory, first: usize, count: usize, descending: bool) -> Result<()> {
         match &self.0[..] {
             [] => return Ok(()),
-            [Kernel::Compiled(compiled)] => {
-                compiled.run(memory, first, count, descending);
-                return Ok(());
+            [Kernel::Compiled(compiled)] if compiled.is_descending() == descending => {
+                return compiled.run(memory, first, count);
             }
             _ => {}
         }
@@ -88,7 +92,7 @@ impl Sequence {
             let slot = if descending { first - done } else { first + done };
             for kernel in &self.0 {
                 match kernel {
-                    Kernel::Compiled(compiled) => compiled.run(memory, slot, 1, false),
+                    Kernel::Compiled(compiled) => compiled.run(memory, slot, 1)?,
                     Kernel::Product(product) => product.run(memory, slot),
                     Kernel::Interpreted(nest) => nest.run(memory, slot)?,
                     Kernel::Lookup(lookup) => lookup.run(memory, slot)?,

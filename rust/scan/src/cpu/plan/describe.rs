@@ -2,6 +2,7 @@
 
 use super::tile::Layout;
 use super::{Plan, Stage};
+use crate::cpu::Target;
 use crate::error::Result;
 
 fn heading(stage: Stage, chunk: usize) -> String {
@@ -40,6 +41,7 @@ impl Plan {
                 lines.push(format!("{}{times}", alike[0]));
             }
         }
+        lines.push(format!("loops are {}", Target::current()));
         Ok(lines.join("\n"))
     }
 }

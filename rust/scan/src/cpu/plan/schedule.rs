@@ -61,7 +61,12 @@ impl Schedule {
             let sequence = |steps: usize| {
                 let own =
                     instructions.iter().filter(|(of, _)| *of == stage).map(|(_, each)| each.batched(steps));
-                let bounds = Bounds { local: bytes, shared: shared.bytes, slots: capacity + 1 - steps };
+                let bounds = Bounds {
+                    local: bytes,
+                    shared: shared.bytes,
+                    slots: capacity + 1 - steps,
+                    descending: stage == Stage::Replay,
+                };
                 Ok((steps, Sequence::new(own.collect(), bounds, &mut packing, target)?))
             };
             lengths.map(sequence).collect::<Result<Vec<_>>>()

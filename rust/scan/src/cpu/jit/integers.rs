@@ -1,0 +1,40 @@
+//! The [`Elementwise`] operations on vectors of 64-bit integers.
+
+use crate::cpu::kernel::lane::{Lane, Primitive as P};
+use crate::cpu::kernel::only_for_floats;
+use crate::ir::Elementwise;
+
+/// Few processors multiply whole 64-bit lanes. The product of the two high halves overflows, and so is left out.
+fn multiply<L: Lane>(a: L, b: L) -> L {
+    let high_by_low = |a: L, b: L| a.unary(P::ShiftRight(32)).binary(P::MulHalves, b);
+    let crossed = high_by_low(a, b).binary(P::AddBits, high_by_low(b, a));
+    a.binary(P::MulHalves, b).binary(P::AddBits, crossed.unary(P::ShiftLeft(32)))
+}
+
+pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
+    use Elementwise::*;
+    let (zero, one, all) = (a.bits(0), a.bits(1), a.bits(u64::MAX));
+    let less = |a: L, b: L| a.binary(P::LtBits, b);
+    match map {
+        Copy => a,
+        Neg => zero.binary(P::SubBits, a),
+        Abs => less(a, zero).blend(zero.binary(P::SubBits, a), a),
+        Add => a.binary(P::AddBits, b),
+        Sub => a.binary(P::SubBits, b),
+        Mul => multiply(a, b),
+        Max => less(a, b).blend(b, a),
+        Min => less(a, b).blend(a, b),
+        Eq => a.binary(P::EqBits, b).binary(P::And, one),
+        // A mask is −1 or 0.
+        Ne => a.binary(P::EqBits, b).binary(P::AddBits, one),
+        Lt => less(a, b).binary(P::And, one),
+        Le => less(b, a).binary(P::AddBits, one),
+        Select => a.binary(P::EqBits, zero).blend(c, b),
+        And => a.binary(P::And, b),
+        Or => a.binary(P::Or, b),
+        Xor => a.binary(P::Xor, b),
+        Index => a.patch(less(a, zero).binary(P::Or, less(a, b).binary(P::Xor, all)), map, a, b),
+        Div | Fmod | Pow | Shl | Shr => a.patch(all, map, a, b),
+        only_for_floats!() => unreachable!("programs are checked"),
+    }
+}
