@@ -1,7 +1,7 @@
 """Block-sparse attention, sparse layers and a fast scan for PyTorch."""
 
 from . import deepspeed, hf, nn
-from ._attention import attention
+from ._attention import BlockIndices, attention
 from ._backend import FallbackWarning, UnsupportedError
 from ._buffers import BufferDict, BufferList
 from ._linear_attention import linear_attention
@@ -13,6 +13,7 @@ from ._selection import Mask, combine, m, param_groups, partition
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockIndices",
     "BlockPattern1d",
     "BlockPattern2d",
     "BlockSparseConfig",

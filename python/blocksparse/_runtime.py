@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.dlpack import to_dlpack
 
 from ._native import runtime
 
@@ -47,6 +48,13 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     if _to_capsule is None or type(tensor) is not torch.Tensor:
         return np.from_dlpack(tensor)
     return np.from_dlpack(_Exported(_to_capsule(tensor)))
+
+
+def as_capsule(tensor: torch.Tensor) -> object:
+    """The DLPack capsule of a CPU tensor, which Rust reads several times sooner than an array."""
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -17,26 +17,106 @@ def _tiles_on(pattern, p, j):
     return torch.tensor(grid, dtype=torch.bool).view(len(rows), len(cols))[row_of, col_of]
 
 
-def visibility(
-    q, k, pattern, *, causal, window=None, q_offset=0, kv_offset=0, key_mask=None, document_ids=None, **_
+def token_rules(
+    q,
+    k,
+    *,
+    causal,
+    window=None,
+    q_offset=0,
+    kv_offset=0,
+    key_mask=None,
+    document_ids=None,
+    per_document=False,
+    **_,
 ):
-    """Who sees whom, as [B, H, Tq, Tk], and the distances."""
-    batch, heads, queries, _ = q.shape
-    p = _positions(queries, q_offset, batch)[:, :, None]
-    j = _positions(k.shape[2], kv_offset, batch)[:, None, :]
-    allowed = (p >= 0) & (j >= 0)
+    """As [B, Tq, Tk]: the keys that count for each query and those that it may see; then both positions,
+    as the blocks count them."""
+    p = _positions(q.shape[2], q_offset, q.shape[0])[:, :, None]
+    j = _positions(k.shape[2], kv_offset, q.shape[0])[:, None, :]
+    counted = (p >= 0) & (j >= 0)
+    if document_ids is not None:
+        own = (document_ids[:, None, :] * (p == j)).sum(2, keepdim=True)
+        counted &= own == document_ids[:, None, :]
+    if per_document:
+        first = j.where(counted, p).amin(2, keepdim=True)
+        p, j = p - first, j - first
+    if key_mask is not None:
+        counted &= key_mask[:, None, :]
+    allowed = counted.clone()
     if causal:
         allowed &= j < p if causal == "strict" else j <= p
     if window is not None:
         allowed &= (p - j).abs() < window
-    if key_mask is not None:
-        allowed &= key_mask[:, None, :]
-    if document_ids is not None:
-        own = (document_ids[:, None, :] * (p == j)).sum(2, keepdim=True)
-        allowed &= own == document_ids[:, None, :]
-    patterns = [pattern] if isinstance(pattern, bs.BlockPattern2d) else pattern
-    visible = torch.stack([allowed & _tiles_on(each, p, j) for each in patterns], 1)
-    return visible.expand(-1, heads, -1, -1), (p - j).abs()[:, None]
+    return counted, allowed, p, j
+
+
+def _listed(pattern, heads, j):
+    rows = torch.arange(j.shape[1]) // pattern.query_block_size
+    indices = pattern.indices[:, :, rows].repeat_interleave(heads // pattern.indices.shape[1], 1)
+    return (indices[..., None, :] == (j // pattern.block_size)[:, None, :, :, None]).any(4)
+
+
+def _in_block_mask(mask, shape):
+    def tiles(counts, columns):
+        used = columns.where(torch.arange(columns.shape[3]) < counts[..., None], -1)
+        rows, cols = (torch.arange(n) // size for n, size in zip(shape[2:], mask.BLOCK_SIZE, strict=True))
+        return (used[:, :, rows, None] == cols[:, None]).any(4)
+
+    places = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
+    visible = tiles(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(*places)
+    return (
+        visible
+        if mask.full_kv_indices is None
+        else visible | tiles(mask.full_kv_num_blocks, mask.full_kv_indices)
+    )
+
+
+def block_scores(q, k, top, **rules):
+    """For a `TopKBlocks`, as [B, H, Tq, Tk]: the score of each key's block, whether the query may choose that
+    block, and whether it sees it anyway; then each key's block."""
+    counted, allowed, p, j = token_rules(q, k, **rules)
+    block = (j // top.block_size).expand_as(counted)
+    products = q.double() @ k.double().repeat_interleave(q.shape[1] // k.shape[1], 1).mT
+    fixed = block == p // top.block_size
+    if top.always is not None:
+        fixed = fixed | _tiles_on(top.always, p, j)
+    number = block.where(counted, block[counted].min() if counted.any() else 0)
+    number = (number - number.min())[:, None].expand_as(products)
+
+    def over_block(terms):
+        terms = terms.double().expand_as(products)
+        sums = terms.new_zeros(*terms.shape[:3], int(number.max()) + 1)
+        return sums.scatter_add(3, number, terms).gather(3, number)
+
+    scores = over_block(products.where(counted[:, None], 0)) / over_block(counted[:, None])
+    return scores, (allowed & ~fixed)[:, None].expand_as(scores), fixed[:, None], block[:, None]
+
+
+def _chosen(q, k, top, **rules):
+    scores, is_left, visible, block = block_scores(q.detach(), k.detach(), top, **rules)
+    for _ in range(min(top.k, k.shape[2])):
+        best = scores.where(is_left, -torch.inf).argmax(3, keepdim=True)
+        is_taken = is_left & (block == block.take_along_dim(best, 3))
+        visible, is_left = visible | is_taken, is_left & ~is_taken
+    return visible
+
+
+def visibility(q, k, pattern, **rules):
+    """Who sees whom, as [B, H, Tq, Tk], and the distances."""
+    _, allowed, p, j = token_rules(q, k, **rules)
+    if isinstance(pattern, torch.Tensor):
+        on = pattern
+    elif isinstance(pattern, bs.BlockIndices):
+        on = _listed(pattern, q.shape[1], j.expand_as(allowed))
+    elif isinstance(pattern, bs.TopKBlocks):
+        on = _chosen(q, k, pattern, **rules)
+    elif hasattr(pattern, "mask_mod"):
+        on = _in_block_mask(pattern, (*q.shape[:3], k.shape[2]))
+    else:
+        patterns = [pattern] if isinstance(pattern, bs.BlockPattern2d) else pattern
+        on = torch.stack([_tiles_on(each, p, j) for each in patterns], 1)
+    return (allowed[:, None] & on).expand(-1, q.shape[1], -1, -1), (p - j).abs()[:, None]
 
 
 def reference(
@@ -49,6 +129,7 @@ def reference(
     normalize="softmax",
     alibi=None,
     bias=None,
+    softcap=None,
     return_lse=False,
     keep=1,
     **rules,
@@ -56,11 +137,14 @@ def reference(
     visible, distances = visibility(q, k, pattern, **rules)
     q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
     if alibi is not None:
         scores = scores - torch.as_tensor(alibi).double()[:, None, None] * distances
     if bias is not None:
         scores = scores + bias.double()
     if normalize == "softmax":
+        visible = visible if bias is None else visible & (bias != -torch.inf)
         sees = visible.any(3, keepdim=True)
         scores = scores.masked_fill(~visible, -torch.inf).masked_fill(~sees, 0)
         weights, lse = scores.softmax(3) * sees, scores.logsumexp(3).masked_fill(~sees[..., 0], -torch.inf)

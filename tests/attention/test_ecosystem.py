@@ -283,7 +283,7 @@ def test_the_flex_route_on_the_cpu(monkeypatch):
             1e-5,
         )
 
-    monkeypatch.delattr("blocksparse._attention.ops.attend")
+    monkeypatch.delattr("blocksparse._attention.route.is_transformed")
     assert_near(bs.attention(q, k, v, pattern, **options), reference(q, k, v, pattern, **options), 1e-5)
     compiled = torch.compile(bs.attention, fullgraph=True, backend="aot_eager")
     assert_near(compiled(q, k, v, pattern, causal=False), reference(q, k, v, pattern, causal=False), 1e-5)

@@ -28,7 +28,7 @@ def test_random_options(seed):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("block", "dtype"), [(64, torch.float16), (128, torch.float32)])
 def test_the_flex_route(block, dtype, compiled, monkeypatch):
-    monkeypatch.delattr("blocksparse._attention.ops.attend")
+    monkeypatch.delattr("blocksparse._attention.route.is_transformed")
     attend = torch.compile(bs.attention, fullgraph=True) if compiled else bs.attention
     pattern = Pattern.window(block, 1) | Pattern.columns(block, [0])
     assert_matches_on_cuda(

@@ -116,7 +116,7 @@ def test_memory_stays_flat_as_lengths_and_patterns_change():
         if step == 500:
             settled = resident_megabytes()
     assert resident_megabytes() - settled < 5
-    assert len(layouts.cache.layouts) <= layouts.MAX_LAYOUTS
+    assert len(layouts.cache.items) <= layouts.MAX_LAYOUTS
     assert layouts.cache.size <= layouts.MAX_CACHED_SIZE
 
 
@@ -132,7 +132,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_the_torch_kernel_works_in_pieces_and_skips_other_documents(monkeypatch):
-    monkeypatch.setattr("blocksparse._attention.ops.is_traced", lambda _: False)
+    for module in ("route", "ops"):
+        monkeypatch.setattr(f"blocksparse._attention.{module}.is_traced", lambda _: False)
     length = 4096
     with LargestTensor() as seen:
         ids = torch.arange(length)[None] // 128

@@ -1,19 +1,18 @@
-"""The public function."""
+"""The public functions."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Literal, TypeAlias, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from .._backend import check_backend, fall_back
-from .._patterns import BlockPattern2d
-from . import arguments, flex, ops
-from .call import TENSORS, Call, compute_dtype
-from .layouts import checked_offsets
-from .modes import is_traced
+from .._patterns import BlockPattern2d, TopKBlocks
+from . import arguments, choice, forms, route
+from .call import FAR, Call, compute_dtype
+from .indices import BlockIndices
 
-Patterns = BlockPattern2d | Sequence[BlockPattern2d]
+Patterns: TypeAlias = "forms.Form | forms.PatternWith"
 Causal = bool | Literal["strict"]
 
 
@@ -27,6 +26,8 @@ class _Options(TypedDict, total=False):
     document_ids: Tensor | None
     alibi: Tensor | Sequence[float] | None
     bias: Tensor | None
+    softcap: float | None
+    per_document: bool
     dropout_p: float
     backend: str
 
@@ -72,6 +73,8 @@ def attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str = "auto",
+    softcap: float | None = None,
+    per_document: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over the active tiles of `pattern`, in time proportional to their number.
 
@@ -83,7 +86,9 @@ def attention(
         q: `[B, H, Tq, D]`.
         k: `[B, Hk, Tk, D]`, where `Hk` divides `H`.
         v: `[B, Hv, Tk, Dv]`, where `Hv` divides `H`.
-        pattern: a `BlockPattern2d`, or a sequence with one for each of the `H` heads.
+        pattern: a `BlockPattern2d`, or a sequence with one for each of the `H` heads; a `TopKBlocks` or a
+            `BlockIndices`; a boolean tensor that broadcasts to `[B, H, Tq, Tk]`; or a flex attention
+            `BlockMask`.
         causal: `True` for `j <= p`, `"strict"` for `j < p`, or `False`.
         scale: multiplies `q·k`; `D ** -0.5` by default.
         normalize: `"softmax"`, `"none"` (the scores are the weights) or `"l1"` (divided by the sum of their
@@ -95,6 +100,8 @@ def attention(
         document_ids: integer `[B, Tk]`; the slots at positions p and j must have equal ids.
         alibi: `[H]` slopes; `alibi[h] * abs(p - j)` is taken off the score.
         bias: added to the scores, broadcast to `[B, H, Tq, Tk]`.
+        softcap: `softcap * tanh(scale * q·k / softcap)` replaces the product, before `alibi` and `bias`.
+        per_document: with `document_ids`, blocks count from each document's first token.
         dropout_p: applied after normalisation, whenever it is above 0.
         return_lse: also return the `[B, H, Tq]` log-sum-exp, in at least float32.
         backend: `"auto"` (Rust for CPU tensors, otherwise torch), `"native"` or `"torch"`.
@@ -104,21 +111,20 @@ def attention(
     """
     check_backend(backend)
     q, k, v = arguments.inputs(q, k, v)
-    patterns = arguments.patterns(pattern, q.shape[1])
+    is_static = isinstance(pattern, BlockPattern2d) or type(pattern) in (list, tuple)
+    patterns = arguments.patterns(pattern, q.shape[1]) if is_static else ()
     arguments.normalization(normalize, return_lse)
-    dropout_p = arguments.probability("dropout_p", dropout_p)
     q_offset, q_offsets = arguments.offset("q_offset", q_offset, q)
     kv_offset, kv_offsets = arguments.offset("kv_offset", kv_offset, q)
     least_distance, most_distance = arguments.distances(causal, window)
     if backend == "native" and not q.is_cpu:
         fall_back("attention", f"q is on {q.device}, and the Rust core needs CPU tensors", backend)
-    dtype = compute_dtype(q.dtype)
     call = Call(
         q=q,
         k=k,
         v=v,
-        bias=None if bias is None else arguments.bias(bias, q, k, dtype),
-        alibi=None if alibi is None else arguments.alibi(alibi, q, dtype),
+        bias=None if bias is None else arguments.bias(bias, q, k, compute_dtype(q.dtype)),
+        alibi=None if alibi is None else arguments.alibi(alibi, q, compute_dtype(q.dtype)),
         key_mask=None if key_mask is None else arguments.key_mask(key_mask, k),
         document_ids=None if document_ids is None else arguments.document_ids(document_ids, k),
         q_offsets=q_offsets,
@@ -130,22 +136,59 @@ def attention(
         most_distance=most_distance,
         scale=None if scale is None else arguments.number("scale", scale),
         normalize=normalize,
-        dropout_p=dropout_p,
-        backend=backend if q.is_cpu else "torch",
-        seeds=None,
+        dropout_p=arguments.probability("dropout_p", dropout_p),
+        backend=backend,
+        softcap=None if softcap is None else arguments.softcap(softcap),
+        per_document=per_document is not False and arguments.per_document(per_document, document_ids),
     )
-    if dropout_p > 0:
-        if not is_traced(call[:TENSORS]):
-            checked_offsets(call)  # A refused call must leave the generator as it was.
-        call = call._replace(seeds=torch.randint(2**32, (2,), device=q.device))
-    if backend == "auto" and q.device.type in flex.DEVICES and not return_lse:
-        flexed = flex.attend(call, patterns)
-        if flexed is not None:
-            return flexed
-    out, statistics = ops.attend(call)
-    if dtype != q.dtype:
+    if not is_static:
+        call = forms.resolved(call, pattern)
+    out, statistics = route.attend(call, patterns, return_lse)
+    if out.dtype != q.dtype:
         out = out.to(q.dtype)
-    return (out, _log_sum_exp(statistics)) if return_lse else out
+    return (out, _log_sum_exp(statistics)) if return_lse and statistics is not None else out
+
+
+def select_blocks(
+    top: TopKBlocks,
+    q: Tensor,
+    k: Tensor,
+    *,
+    causal: Causal,
+    window: int | None = None,
+    q_offset: int | Tensor = 0,
+    kv_offset: int | Tensor = 0,
+    key_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+    per_document: bool = False,
+    backend: str = "auto",
+) -> BlockIndices:
+    """See `TopKBlocks.select`."""
+    check_backend(backend)
+    q, k, _ = arguments.inputs(q, k, k)
+    q_offset, q_offsets = arguments.offset("q_offset", q_offset, q)
+    kv_offset, kv_offsets = arguments.offset("kv_offset", kv_offset, q)
+    least_distance, most_distance = arguments.distances(causal, window)
+    if backend == "native" and not q.is_cpu:
+        fall_back("select", f"q is on {q.device}, and the Rust core needs CPU tensors", backend)
+    call = Call(
+        q=q,
+        k=k,
+        v=k,
+        key_mask=None if key_mask is None else arguments.key_mask(key_mask, k),
+        document_ids=None if document_ids is None else arguments.document_ids(document_ids, k),
+        q_offsets=q_offsets,
+        kv_offsets=kv_offsets,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        patterns=[top._fixed._json],
+        least_distance=least_distance,
+        most_distance=most_distance,
+        backend=backend,
+        per_document=arguments.per_document(per_document, document_ids),
+    )
+    chosen = choice.choose(call, min(top.block_size, FAR), min(top.k, FAR), with_fixed=True)
+    return BlockIndices(chosen, top.block_size, 1)
 
 
 def _log_sum_exp(statistics: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._patterns import BlockPattern2d
+from .._patterns import BlockPattern2d, TopKBlocks
 from .call import FAR, MAX_OFFSET
 from .modes import is_autocast
 
@@ -67,13 +67,16 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def patterns(pattern: object, heads: int) -> Sequence[BlockPattern2d]:
-    """One pattern for all heads, or one for each."""
+    """One static pattern for all heads, or one for each; none for a `TopKBlocks`."""
     if isinstance(pattern, BlockPattern2d):
         return (pattern,)
+    if isinstance(pattern, TopKBlocks):
+        return ()
     if isinstance(pattern, str) or not isinstance(pattern, Sequence):
         raise TypeError(
             f"pattern is {_describe(pattern)}; pass a BlockPattern2d, such as a config's .time, "
-            "or a list with one for each head"
+            "a list with one for each head, or a TopKBlocks. `attention` also takes a BlockIndices, "
+            "a boolean tensor or a BlockMask"
         )
     for head, each in enumerate(pattern):
         if not isinstance(each, BlockPattern2d):
@@ -91,6 +94,13 @@ def integer(name: str, value: Any, wanted: str = "an int") -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
+def positive(name: str, value: object) -> int:
+    checked = integer(name, value)
+    if checked < 1:
+        raise ValueError(f"{name}={value} must be 1 or more")
+    return checked
+
+
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} is {_describe(value)}; pass a Python number")
@@ -102,6 +112,24 @@ def probability(name: str, value: object) -> float:
     if not 0 <= checked <= 1:
         raise ValueError(f"{name}={value!r} is not a probability; use a number from 0 to 1")
     return checked
+
+
+def softcap(value: object) -> float | None:
+    if value is None:
+        return None
+    checked = number("softcap", value)
+    # Beyond these, float32 could not hold the cap or its reciprocal.
+    if not 1e-30 <= checked <= 1e30:
+        raise ValueError(f"softcap={value!r} is out of range; use a number from 1e-30 to 1e30, or None")
+    return checked
+
+
+def per_document(value: object, document_ids: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"per_document is {_describe(value)}; pass True or False")
+    if value and document_ids is None:
+        raise ValueError("per_document=True needs document_ids; pass them, or leave per_document out")
+    return value
 
 
 def normalization(normalize: object, return_lse: bool = False) -> None:
@@ -190,11 +218,50 @@ def bias(value: object, q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
             f"bias is {_describe(value)}; pass a floating-point tensor to add to the scores, "
             "with minus infinity to hide a key"
         )
+    return _per_score("bias", value, q, k).to(dtype)
+
+
+def mask(name: str, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if value.dtype != torch.bool or value.layout != torch.strided:
+        raise TypeError(
+            f"{name} is {_describe(value)}; pass a dense boolean tensor that is true where a query sees a key. "
+            "Numbers to add to the scores go in bias, and block numbers in a BlockIndices"
+        )
+    return _per_score(name, value, q, k)
+
+
+def _per_score(name: str, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
     scores = (*q.shape[:3], k.shape[2])
     shape = (1,) * (4 - value.dim()) + tuple(value.shape)
     if len(shape) != 4 or any(size != 1 and size != whole for size, whole in zip(shape, scores, strict=True)):
         raise ValueError(
-            f"bias has shape {tuple(value.shape)}; it must broadcast to the scores' shape, {scores}"
+            f"{name} has shape {tuple(value.shape)}; it must broadcast to the scores' shape, {scores}"
         )
-    _check_device("bias", value, q)
-    return value.to(dtype).reshape(shape)
+    _check_device(name, value, q)
+    return value.reshape(shape)
+
+
+def indices(value: object) -> Tensor:
+    if not isinstance(value, Tensor) or value.dtype not in _INTEGERS or value.layout != torch.strided:
+        raise TypeError(f"indices is {_describe(value)}; pass a dense integer tensor of block numbers")
+    if value.dim() != 4:
+        raise ValueError(
+            f"indices has shape {tuple(value.shape)}; it must be [batch or 1, heads, rows, blocks]"
+        )
+    return value
+
+
+def indices_for(value: Tensor, query_block_size: int, q: Tensor) -> Tensor:
+    (batch, heads, queries, _), shape = q.shape, indices(value).shape
+    rows = (queries + query_block_size - 1) // query_block_size
+    if (
+        (shape[0] != 1 and shape[0] != batch)
+        or (heads != 0 and (shape[1] == 0 or heads % shape[1] != 0))
+        or shape[2] != rows
+    ):
+        raise ValueError(
+            f"indices has shape {tuple(shape)} and q {tuple(q.shape)}; with query_block_size={query_block_size} "
+            f"it must be [{batch} or 1, a divisor of {heads}, {rows}, any number of blocks]"
+        )
+    _check_device("indices", value, q)
+    return value.long()

@@ -5,7 +5,6 @@ does not grow with the number of tiles. Both passes are made of differentiable o
 derivatives.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from . import dropout
 from .call import DIFFERENTIABLE, Call, Saved
-from .modes import is_autocast
-from .pieces import Piece, pieces
+from .listed import held_tokens
+from .modes import full_precision
+from .pieces import Piece, has_unseen_keys, pieces
 
 _L1_EPSILON = 1e-6
 
@@ -32,11 +32,14 @@ class _Gathered:
         # Zeros in place of what takes no part keep NaN there out of the products.
         self.q = call.q[self.q_index].to(call.dtype).where(self.sees, 0) * call.factor
         self.k, self.v = call.k[self.k_index].to(call.dtype), call.v[self.v_index].to(call.dtype)
-        if call.key_mask is not None or call.document_ids is not None:
+        if has_unseen_keys(call):
             is_seen = piece.visible.any(3).unsqueeze(4)
             self.k, self.v = self.k.where(is_seen, 0), self.v.where(is_seen, 0)
 
         scores = self.q @ self.k.mT
+        if call.softcap is not None:
+            self.capped = (scores / call.softcap).tanh()
+            scores = self.capped * call.softcap
         if call.alibi is not None:
             scores = scores - call.alibi[piece.head] * self.distances()
         if call.bias is not None:
@@ -52,7 +55,9 @@ class _Gathered:
         return tuple(index.clamp(max=size - 1) for index, size in zip(whole, bias.shape, strict=True))
 
     def distances(self) -> Tensor:
-        return (self.piece.query + self.piece.offset - self.piece.slot).abs().to(self.call.dtype)
+        tokens = held_tokens(self.call)
+        token = self.piece.slot if tokens is None else tokens[self.piece.slot]
+        return (self.piece.query + self.piece.offset - token).abs().to(self.call.dtype)
 
     def dropout(self) -> Tensor | None:
         call = self.call
@@ -80,16 +85,12 @@ def _each_piece(call: Call, may_read_values: bool) -> Iterator[_Gathered]:
     return (_Gathered(call, piece) for piece in pieces(call, may_read_values=may_read_values))
 
 
-def _full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if is_autocast(device) else contextlib.nullcontext()
-
-
 def forward(call: Call, *, may_read_values: bool = True) -> tuple[Tensor, Tensor]:
     out_shape, statistics_shape = call.output_shapes()
     count = call.q.shape[:3].numel()
     out = call.q.new_zeros((count, out_shape[3]), dtype=call.dtype)
     statistics = out.new_zeros((2, count))
-    with _full_precision(call.q.device):
+    with full_precision(call.q.device):
         results = [_attend(gathered) for gathered in _each_piece(call, may_read_values)]
     if results:
         # Padding repeats a row but gives zeros, so adding places each result.
@@ -132,7 +133,7 @@ def backward(call: Call, saved: Saved, wanted: Sequence[bool]) -> list[Tensor | 
         saved.grad_out.new_zeros(tensor.shape) if is_wanted else None
         for tensor, is_wanted in zip(inputs, wanted, strict=True)
     ]
-    with _full_precision(call.q.device):
+    with full_precision(call.q.device):
         for gathered in _each_piece(call, may_read_values=True):
             _differentiate(gathered, saved, gradients)
     return gradients
@@ -159,13 +160,15 @@ def _differentiate(gathered: _Gathered, saved: Saved, gradients: Sequence[Tensor
     grad_scores = grad_scores.where(gathered.piece.visible, 0)
 
     grad_q, grad_k, grad_v, grad_bias, grad_alibi = gradients
+    if grad_bias is not None:
+        _add_at(grad_bias, gathered.bias_index(grad_bias), grad_scores)
+    if grad_alibi is not None:
+        _add_at(grad_alibi, (gathered.piece.head,), -(grad_scores * gathered.distances()).sum((0, 2, 3, 4)))
+    if call.softcap is not None:
+        grad_scores = grad_scores * (1 - gathered.capped.square())
     if grad_q is not None:
         _add_at(grad_q, index, (grad_scores @ gathered.k).where(sees, 0) * call.factor)
     if grad_k is not None:
         _add_at(grad_k, gathered.k_index, grad_scores.mT @ gathered.q)
     if grad_v is not None:
         _add_at(grad_v, gathered.v_index, (weights if factors is None else weights * factors).mT @ grad)
-    if grad_bias is not None:
-        _add_at(grad_bias, gathered.bias_index(grad_bias), grad_scores)
-    if grad_alibi is not None:
-        _add_at(grad_alibi, (gathered.piece.head,), -(grad_scores * gathered.distances()).sum((0, 2, 3, 4)))

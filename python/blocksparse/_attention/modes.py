@@ -1,5 +1,6 @@
 """What torch is doing around a call. Attention's uses of torch's private API are all here."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .call import DIFFERENTIABLE, Call
+from .call import DIFFERENTIABLE
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
@@ -17,11 +18,24 @@ def is_autocast(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
-def needs_gradient(call: Call) -> bool:
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if is_autocast(device) else contextlib.nullcontext()
+
+
+def unwrapped(tensor: Tensor) -> Tensor | None:
+    """The tensor inside the wrappers of `torch.func`, or None if it has no single value, as under `vmap`."""
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return None if functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+def needs_gradient(call: Sequence[Any]) -> bool:
+    """Here and below, `call` is a `Call` or any sequence that starts with its differentiable tensors."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*call[:DIFFERENTIABLE])
 
 
-def is_transformed(call: Call) -> bool:
+def is_transformed(call: Sequence[Any]) -> bool:
     if torch._C._are_functorch_transforms_active():
         return True
     return forward_ad._current_level >= 0 and any(

@@ -1,52 +1,58 @@
 """The Rust kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .._native import attention as native
-from .._runtime import as_array, empty
+from .._runtime import as_capsule, empty
 from .call import Call, Saved
 from .layouts import layout_of
 
-
-def _dense(tensor: Tensor | None) -> NDArray[Any] | None:
-    return None if tensor is None else as_array(tensor.contiguous())
+Layout = native.Layout
 
 
-def _inputs(call: Call) -> tuple[object, ...]:
-    q, k = call.q, call.k
-    settings = {
-        "scale": call.factor,
-        "normalize": call.normalize,
-        "is_bfloat16": k.dtype == torch.bfloat16,
-        "dropout": None if call.seeds is None else (call.dropout_p, call.seeds.tolist()),
-    }
+def _dense(tensor: Tensor | None) -> object:
+    return None if tensor is None else as_capsule(tensor.contiguous())
+
+
+def _inputs(call: Call, layout: Layout) -> tuple[object, ...]:
+    q, k, v, bias, alibi, key_mask = call[:6]
     return (
-        layout_of(call).core,
-        as_array(q.float() if q.itemsize == 2 else q),
-        as_array(k),
-        as_array(call.v),
-        None if call.bias is None else as_array(call.bias.expand(*q.shape[:3], k.shape[2])),
-        _dense(call.alibi),
-        None if call.key_mask is None else _dense(call.key_mask.view(torch.uint8)),
-        _dense(call.document_ids),
-        settings,
+        layout,
+        as_capsule(q.float() if q.itemsize == 2 else q),
+        as_capsule(k),
+        as_capsule(v),
+        None if bias is None else as_capsule(bias.expand(*q.shape[:3], k.shape[2])),
+        None if alibi is None else _dense(alibi),
+        None if key_mask is None else _dense(key_mask),
+        call.factor,
+        call.normalize,
+        call.softcap,
+        None if call.seeds is None else (call.dropout_p, call.seeds.tolist()),
     )
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def result(call: Call) -> Tensor:
+    """`forward` for a call that needs nothing else."""
+    shape = call.output_shapes()[0]
+    out = empty(shape, call.dtype)
+    if shape[0] and shape[1] and shape[2]:
+        native.forward(_inputs(call, layout_of(call)), as_capsule(out), None)
+    return out
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor, Layout | None]:
+    """The result, its statistics, and the layout, which saves `backward` from planning again."""
     dtype, (out_shape, statistics_shape) = call.dtype, call.output_shapes()
-    out, statistics = empty(out_shape, dtype), empty(statistics_shape, dtype)
+    out, statistics, layout = empty(out_shape, dtype), empty(statistics_shape, dtype), None
     if all(statistics_shape):
-        native.forward(_inputs(call), as_array(out), as_array(statistics))
-    return out, statistics
+        layout = layout_of(call)
+        native.forward(_inputs(call, layout), as_capsule(out), as_capsule(statistics))
+    return out, statistics, layout
 
 
-def backward(call: Call, saved: Saved, wanted: Sequence[bool]) -> list[Tensor | None]:
+def backward(call: Call, saved: Saved, wanted: Sequence[bool], layout: Layout | None) -> list[Tensor | None]:
     """For a call with at least one query."""
     # The kernel gives each query's term of the gradient of its head's slope.
     shapes = call.q.shape, call.k.shape, call.v.shape, getattr(call.bias, "shape", ()), (*call.q.shape[:3], 1)
@@ -54,6 +60,7 @@ def backward(call: Call, saved: Saved, wanted: Sequence[bool]) -> list[Tensor | 
         empty(shape, call.dtype) if is_wanted else None
         for shape, is_wanted in zip(shapes, wanted, strict=True)
     )
-    arrays = _dense(saved.out), _dense(saved.statistics), as_array(saved.grad_out), _dense(saved.grad_total)
-    native.backward(_inputs(call), arrays, [_dense(gradient) for gradient in (*gradients, terms)])
+    views = _dense(saved.out), _dense(saved.statistics), as_capsule(saved.grad_out), _dense(saved.grad_total)
+    inputs = _inputs(call, layout or layout_of(call))
+    native.backward(inputs, views, [_dense(gradient) for gradient in (*gradients, terms)])
     return [*gradients, None if terms is None else terms.sum((0, 2, 3))]

@@ -1,10 +1,10 @@
-"""Ties the kernels to autograd, to torch's compilers and to its function transforms.
+"""Ties the kernels to autograd and to torch's compilers.
 
-Whatever traces a call sees the operators `blocksparse::attention` and `blocksparse::attention_backward`. A
-plain eager call reaches the same functions directly, since the dispatcher would cost as much as a step of
-decoding.
+Whatever traces a call sees an operator, and another for its backward. A plain eager call reaches the same
+functions directly, since the dispatcher would cost as much as a step of decoding.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,57 +13,43 @@ from torch import Tensor
 
 from .._backend import fall_back
 from . import gathered, native
-from .call import DIFFERENTIABLE, SCHEMA, TENSORS, Call, Saved
-from .modes import is_traced, is_transformed, needs_gradient, why_backward_needs_torch
+from .call import BASIC, DIFFERENTIABLE, EXTENDED, TENSORS, Call, Saved, Signature
+from .modes import is_traced, why_backward_needs_torch
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """The result, in float32 or float64, and its statistics."""
-    if is_transformed(call):
-        if call.backend != "torch":
-            fall_back(
-                "attention", "it is under a torch.func transform or forward-mode autograd", call.backend
-            )
-        return gathered.forward(call, may_read_values=False)
+def traced(call: Call) -> tuple[Tensor, Tensor]:
     outputs: tuple[Tensor, Tensor]
-    if is_traced(call[:TENSORS]):
-        outputs = torch.ops.blocksparse.attention(*call)
-    elif needs_gradient(call):
-        outputs = _Attention.apply(*call)
+    if call.is_extended():
+        outputs = torch.ops.blocksparse.extended_attention(*EXTENDED.arguments(call))
     else:
-        outputs = _forward(call)
+        outputs = torch.ops.blocksparse.attention(*BASIC.arguments(call))
     return outputs
 
 
-def _forward(call: Call) -> tuple[Tensor, Tensor]:
-    return gathered.forward(call) if call.backend == "torch" else native.forward(call)
+def differentiable(call: Call) -> tuple[Tensor, Tensor]:
+    outputs: tuple[Tensor, Tensor] = _Attention.apply(*call)
+    return outputs
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = Call(*arguments)
-    return tuple(call.q.new_empty(shape, dtype=call.dtype) for shape in call.output_shapes())
+def _forward(call: Call) -> tuple[Tensor, Tensor, native.Layout | None]:
+    return (*gathered.forward(call), None) if call.backend == "torch" else native.forward(call)
 
 
-def _split(arguments: Sequence[Any]) -> tuple[Call, Saved, list[bool]]:
-    return Call(*arguments[: len(Call._fields)]), Saved(*arguments[len(Call._fields) : -1]), arguments[-1]
-
-
-def _backward(*arguments: Any) -> list[Tensor]:
+def _backward(
+    call: Call, saved: Saved, wanted: Sequence[bool], layout: native.Layout | None = None
+) -> list[Tensor]:
     """The wanted gradients only, in float32 or float64; autograd rounds them to their inputs' dtypes."""
-    call, saved, wanted = _split(arguments)
-    kernel = gathered if call.backend == "torch" or not saved.statistics.numel() else native
-    return [gradient for gradient in kernel.backward(call, saved, wanted) if gradient is not None]
+    if call.backend == "torch" or not saved.statistics.numel():
+        gradients = gathered.backward(call, saved, wanted)
+    else:
+        gradients = native.backward(call, saved, wanted, layout)
+    return [gradient for gradient in gradients if gradient is not None]
 
 
-def _fake_backward(*arguments: Any) -> list[Tensor]:
-    _, saved, wanted = _split(arguments)
-    return [saved.out.new_empty(arguments[index].shape) for index in range(DIFFERENTIABLE) if wanted[index]]
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, call: Call, output: Sequence[Tensor], layout: native.Layout | None = None) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:TENSORS], *output)
-    ctx.settings = inputs[TENSORS:]
+    ctx.save_for_backward(*call[:TENSORS], *output)
+    ctx.settings, ctx.layout = call[TENSORS:], layout
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | None) -> tuple[Any, ...]:
@@ -78,35 +64,72 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | 
     if cause := why_backward_needs_torch(grad_out):
         if call.backend != "torch":
             fall_back("attention's backward", cause, call.backend)
-        gradients = iter(_backward(*call._replace(backend="torch"), *saved, wanted))
-    elif is_traced([*saved, *tensors]):
-        gradients = iter(torch.ops.blocksparse.attention_backward(*call, *saved, wanted))
+        gradients = _backward(call._replace(backend="torch"), saved, wanted)
+    elif not is_traced([*saved, *tensors]):
+        gradients = _backward(call, saved, wanted, ctx.layout)
+    elif call.is_extended():
+        gradients = torch.ops.blocksparse.extended_attention_backward(
+            *EXTENDED.arguments(call), *saved, wanted
+        )
     else:
-        gradients = iter(_backward(*call, *saved, wanted))
-    others = [None] * (len(call) - DIFFERENTIABLE)
-    return (*(next(gradients) if is_wanted else None for is_wanted in wanted), *others)
+        gradients = torch.ops.blocksparse.attention_backward(*BASIC.arguments(call), *saved, wanted)
+    # The graph may outlive its saved tensors, and a layout can be as large as they are.
+    ctx.layout = None
+    found = iter(gradients)
+    return tuple(
+        next(found) if index < DIFFERENTIABLE and is_wanted else None
+        for index, is_wanted in enumerate(ctx.needs_input_grad)
+    )
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(Call(*arguments))
-        _save(ctx, arguments, output)
-        return output
+        call = Call(*arguments)
+        out, statistics, layout = _forward(call)
+        _save(ctx, call, (out, statistics), layout)
+        return out, statistics
 
     backward = staticmethod(_differentiate)  # type: ignore[assignment]
 
 
+def _fake_forward(signature: Signature, *arguments: Any) -> tuple[Tensor, ...]:
+    call = signature.call(arguments)
+    return tuple(call.q.new_empty(shape, dtype=call.dtype) for shape in call.output_shapes())
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    saved, wanted = Saved(*arguments[-5:-1]), arguments[-1]
+    return [saved.out.new_empty(arguments[index].shape) for index in range(DIFFERENTIABLE) if wanted[index]]
+
+
+def _register(name: str, signature: Signature) -> None:
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        return _forward(signature.call(arguments))[:2]
+
+    def backward(*arguments: Any) -> list[Tensor]:
+        return _backward(signature.call(arguments), Saved(*arguments[-5:-1]), arguments[-1])
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        _save(ctx, signature.call(inputs), output)
+
+    # Layouts are made on the host and uploaded, which a CUDA graph cannot replay.
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+    _library.define(f"{name}({signature.schema}) -> (Tensor, Tensor)", tags=tags)
+    _library.define(
+        f"{name}_backward({signature.schema}, Tensor out, Tensor statistics, Tensor grad_out, "
+        "Tensor? grad_total, bool[] wanted) -> Tensor[]",
+        tags=tags,
+    )
+    _library.impl(name, forward, "CompositeExplicitAutograd")
+    _library.impl(f"{name}_backward", backward, "CompositeExplicitAutograd")
+    name = f"blocksparse::{name}"
+    torch.library.register_fake(name, functools.partial(_fake_forward, signature), lib=_library)
+    torch.library.register_fake(f"{name}_backward", _fake_backward, lib=_library)
+    torch.library.register_autograd(name, _differentiate, setup_context=save, lib=_library)
+
+
 # torch.library.custom_op would import torch._dynamo, which takes a second.
 _library = torch.library.Library("blocksparse", "FRAGMENT")
-_library.define(f"attention({SCHEMA}) -> (Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
-_library.define(
-    f"attention_backward({SCHEMA}, Tensor out, Tensor statistics, Tensor grad_out, Tensor? grad_total, "
-    "bool[] wanted) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.impl("attention", lambda *arguments: _forward(Call(*arguments)), "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("blocksparse::attention", _fake_forward, lib=_library)
-torch.library.register_fake("blocksparse::attention_backward", _fake_backward, lib=_library)
-torch.library.register_autograd("blocksparse::attention", _differentiate, setup_context=_save, lib=_library)
+_register("attention", BASIC)
+_register("extended_attention", EXTENDED)

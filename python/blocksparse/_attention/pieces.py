@@ -8,8 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from . import listed, patches
 from .call import Call
-from .layouts import layout_of
+from .layouts import checked_offsets, layout_of
+from .modes import unwrapped
 
 # The most elements in a piece's scores or gathered keys: to fit a CPU's cache, or to keep a GPU busy.
 _CPU_ELEMENTS = 1 << 21
@@ -26,35 +28,64 @@ class Piece(NamedTuple):
     query: Tensor
     slot: Tensor
     visible: Tensor  # False in the padding that makes the tiles equal in size.
-    offset: int  # q_offset - kv_offset
+    offset: int | Tensor  # q_offset - kv_offset
+
+
+def has_unseen_keys(call: Call) -> bool:
+    """Whether a piece may hold keys that none of its queries sees."""
+    rules = call.key_mask, call.document_ids, call.mask, call.bias, call.indices
+    return any(rule is not None for rule in rules)
 
 
 def pieces(call: Call, *, may_read_values: bool) -> Iterator[Piece]:
     """Each query that may see a key is in exactly one piece, beside its copies in the padding."""
-    (batches, heads, queries, width), device = call.q.shape, call.q.device
-    if batches * heads * queries == 0:
+    if call.q.shape[:3].numel() == 0:
         return
-    layout = layout_of(call)
-    patterns = max(layout.of_head) + 1
     most_elements = _CPU_ELEMENTS if call.q.is_cpu else _DEVICE_ELEMENTS
-    for plan in range(len(layout.offsets) * patterns):
-        q_offset, kv_offset = layout.offsets[plan // patterns]
-        batch = _upload(np.flatnonzero(np.broadcast_to(layout.of_batch, batches) == plan // patterns), device)
-        head = _upload(np.flatnonzero(np.broadcast_to(layout.of_head, heads) == plan % patterns), device)
-        batch, head = batch.view(-1, 1, 1, 1, 1), head.view(1, -1, 1, 1, 1)
-        tiles, spans = layout.core.tables(plan)
+    for piece in (_planned if call.indices is None else _listed)(call, most_elements):
+        if has_unseen_keys(call):
+            piece = _hide_keys(call, piece)
+            if may_read_values and call.q.is_cpu:
+                piece = _drop_unseen(piece)
+        yield piece
+
+
+def _listed(call: Call, most_elements: int) -> Iterator[Piece]:
+    batch, head = (torch.arange(size, device=call.q.device) for size in call.q.shape[:2])
+    for tiles in listed.tiles(call, most_elements):
+        yield Piece(batch.view(-1, 1, 1, 1, 1), head.view(1, -1, 1, 1, 1), *tiles)
+
+
+def _planned(call: Call, most_elements: int) -> Iterator[Piece]:
+    (batches, heads, _, width), device = call.q.shape, call.q.device
+    offsets, layout = checked_offsets(call), layout_of(_for_the_host(call))
+    of_batch, of_head = layout.classes()
+    head_classes = max(of_head) + 1
+    for plan in range((max(of_batch) + 1) * head_classes):
+        rows = np.flatnonzero(np.broadcast_to(of_batch, batches) == plan // head_classes)
+        q_offset, kv_offset = offsets[rows[0] % len(offsets)]
+        head = _upload(np.flatnonzero(np.broadcast_to(of_head, heads) == plan % head_classes), device)
+        batch, head = _upload(rows, device).view(-1, 1, 1, 1, 1), head.view(1, -1, 1, 1, 1)
+        tiles, spans = layout.tables(plan)
         most_keys = most_elements // (batch.numel() * head.numel() * max(64, width, call.v.shape[3]))
         for alike in _alike(tiles, most_keys):
-            piece = Piece(batch, head, *_expand(alike, spans, device), offset=q_offset - kv_offset)
-            if call.key_mask is not None or call.document_ids is not None:
-                piece = _hide_keys(call, piece)
-                if may_read_values and call.q.is_cpu:
-                    piece = _drop_unseen(piece)
-            yield piece
+            yield Piece(batch, head, *_expand(alike, spans, device), offset=q_offset - kv_offset)
+
+
+def _for_the_host(call: Call) -> Call:
+    """Without what the planner cannot read, or would wait for in vain. `_hide_keys` applies all of that."""
+    if call.mask is not None:
+        call = patches.outline(call)
+        if call.mask_grid is None or unwrapped(call.mask_grid) is None:
+            call = call._replace(mask=None, mask_grid=None)
+    ids = call.document_ids
+    if ids is not None and not call.per_document and not (ids.is_cpu and unwrapped(ids) is not None):
+        call = call._replace(document_ids=None)
+    return call
 
 
 def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return torch.from_numpy(array).to(device)
 
 
 def _alike(tiles: _Table, most_keys: int) -> Iterator[_Table]:
@@ -93,13 +124,19 @@ def _hide_keys(call: Call, piece: Piece) -> Piece:
     if call.key_mask is not None:
         visible = visible & call.key_mask[piece.batch, piece.slot]
     if (ids := call.document_ids) is not None:
-        visible = visible & (ids[piece.batch, piece.query + piece.offset] == ids[piece.batch, piece.slot])
+        dropped = call.held[-1] - ids.shape[1] if call.held else 0
+        own = (piece.query + piece.offset - dropped).clamp(0, ids.shape[1] - 1)
+        visible = visible & (ids[piece.batch, own] == ids[piece.batch, piece.slot])
+    if call.mask is not None:
+        visible = visible & patches.shows(call, piece.batch, piece.head, piece.query, piece.slot)
+    if call.bias is not None and call.normalize == "softmax":
+        visible = visible & (patches.at(call.bias.detach(), *piece[:4]) != -torch.inf)
     return piece._replace(visible=visible)
 
 
 def _drop_unseen(piece: Piece) -> Piece:
     """Skips the keys that nobody sees. Counting them would stall a GPU, so this is for the CPU."""
-    is_seen = piece.visible.any(dim=(0, 3), keepdim=True)
+    is_seen = piece.visible.any(3, keepdim=True)
     order = is_seen.argsort(dim=4, descending=True, stable=True)[..., : max(1, int(is_seen.sum(4).max()))]
     return piece._replace(
         slot=piece.slot.take_along_dim(order, 4), visible=piece.visible.take_along_dim(order, 4)

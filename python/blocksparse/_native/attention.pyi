@@ -1,32 +1,57 @@
+# An argument of type `object` is a tensor's DLPack capsule.
 from collections.abc import Sequence
-from typing import Any, Self, final
+from typing import Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Layout", "Pattern", "backward", "forward"]
+__all__ = ["Candidates", "Layout", "Pattern", "Tokens", "backward", "forward"]
 
 @final
 class Pattern:
     def __new__(cls, text: str) -> Self: ...
 
 @final
-class Layout:
+class Tokens:
     def __new__(
         cls,
-        patterns: Sequence[Pattern],
         offsets: Sequence[tuple[int, int]],
         lengths: tuple[int, int],
         distances: tuple[int, int],
-        of_batch: Sequence[int],
-        of_head: Sequence[int],
+        held: Sequence[int],
+        document_ids: object | None,
+        per_document: bool,
+        document_starts: object | None,
+    ) -> Self: ...
+    def write_origins(self, origins: object) -> None: ...
+    def count_blocks(self, pattern: Pattern) -> int: ...
+    def write_blocks(self, pattern: Pattern, blocks: object) -> None: ...
+
+@final
+class Layout:
+    def __new__(
+        cls,
+        tokens: Tokens,
+        planes: tuple[int, int],
+        patterns: Sequence[Pattern],
+        pattern_of_head: Sequence[int],
+        indices: tuple[object, int, int] | None,
+        mask: tuple[object, object | None] | None,
     ) -> Self: ...
     def size(self) -> int: ...
+    def classes(self) -> tuple[list[int], list[int]]: ...
     def tables(self, plan: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
+    def paint(self, cells: object, side: int) -> None: ...
 
-def forward(inputs: tuple[object, ...], out: NDArray[Any], statistics: NDArray[Any]) -> None: ...
-def backward(
-    inputs: tuple[object, ...],
-    saved: tuple[NDArray[Any] | None, ...],
-    gradients: Sequence[NDArray[Any] | None],
-) -> None: ...
+@final
+class Candidates:
+    def __new__(cls, tokens: Tokens, fixed: Pattern, key_mask: object | None) -> Self: ...
+    def count(self) -> int: ...
+    def write_blocks(self, table: object) -> None: ...
+    def write_slots(self, pairs: object, table: object) -> None: ...
+    def write_eligible(self, first: int, table: object) -> None: ...
+    def write_means(self, k: object, wanted: object | None, means: object) -> None: ...
+    def choose(self, q: object, means: object, chosen: object) -> None: ...
+
+def forward(inputs: tuple[object, ...], out: object, statistics: object | None) -> None: ...
+def backward(inputs: tuple[object, ...], saved: tuple[object, ...], gradients: Sequence[object]) -> None: ...

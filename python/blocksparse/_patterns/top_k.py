@@ -1,12 +1,17 @@
 """Blocks that each query chooses by their content."""
 
-from typing import Self, SupportsIndex
+from typing import TYPE_CHECKING, Literal, Self, SupportsIndex
+
+from torch import Tensor
 
 from .._native import patterns as native
 from . import pictures
 from .arguments import whole
 from .pattern2d import BlockPattern2d
 from .value import Value
+
+if TYPE_CHECKING:
+    from .._attention import BlockIndices
 
 
 class TopKBlocks(Value):
@@ -46,6 +51,37 @@ class TopKBlocks(Value):
     def always(self) -> BlockPattern2d | None:
         """The tiles that are seen without being chosen."""
         return self._always
+
+    def select(
+        self,
+        q: Tensor,
+        k: Tensor,
+        *,
+        causal: bool | Literal["strict"],
+        window: int | None = None,
+        q_offset: int | Tensor = 0,
+        kv_offset: int | Tensor = 0,
+        key_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        per_document: bool = False,
+        backend: str = "auto",
+    ) -> "BlockIndices":
+        """The blocks that each query and head sees in `attention` with these arguments, fixed and chosen."""
+        from .._attention import select_blocks  # That package imports this one.
+
+        return select_blocks(
+            self,
+            q,
+            k,
+            causal=causal,
+            window=window,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            key_mask=key_mask,
+            document_ids=document_ids,
+            per_document=per_document,
+            backend=backend,
+        )
 
     def __str__(self) -> str:
         always = "" if self._always is None else f" always=({self._always})"

@@ -3,7 +3,7 @@
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{Real, Vector, dispatch, lanes, load, splat, store};
 
-use crate::chunk::Chunk;
+use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::schedule::Tile;
 use crate::scores::Scores;
 
@@ -19,20 +19,18 @@ fn subtract_with<T: Real, S: Simd>(
     chunk: &Chunk,
     scores: &mut Scores<T>,
 ) {
+    let behind = keys_behind::<T>(tile, chunk);
     for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
         let head = |index: usize| tile.lane((lane + index).min(tile.len() - 1)).0;
         let slope = -Vector::<T, S>::from_fn(simd, |index| slopes[head(index)]);
-        for (slots, rows) in chunk.pieces() {
-            let mut ahead = ahead_of::<T, S>(simd, tile, lane, slots.start);
-            for row in scores.rows(rows) {
-                store::<T, S>(slope.mul_add(ahead.abs(), load(simd, &row[lane..])), &mut row[lane..]);
-                ahead -= T::ONE;
-            }
+        let ahead = queries_ahead::<T, S>(simd, tile, lane);
+        for (row, &behind) in scores.rows(0..chunk.len).zip(&behind) {
+            store::<T, S>(slope.mul_add((ahead + behind).abs(), load(simd, &row[lane..])), &mut row[lane..]);
         }
     }
 }
 
-/// Adds to each lane's term of the gradient of its head's slope.
+/// Adds to each query's term of the gradient of its head's slope. `terms` has the job's rows.
 pub fn add_gradient<T: Real>(terms: &mut [T], tile: &Tile<'_>, chunk: &Chunk, grad_scores: &mut Scores<T>) {
     dispatch!(grad_scores.set, simd => add_gradient_with(simd, terms, tile, chunk, grad_scores));
 }
@@ -45,24 +43,30 @@ fn add_gradient_with<T: Real, S: Simd>(
     chunk: &Chunk,
     grad_scores: &mut Scores<T>,
 ) {
+    let behind = keys_behind::<T>(tile, chunk);
     for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
-        let mut sum = splat(simd, T::ZERO);
-        for (slots, rows) in chunk.pieces() {
-            let mut ahead = ahead_of::<T, S>(simd, tile, lane, slots.start);
-            for row in grad_scores.rows(rows) {
-                sum = ahead.abs().mul_add(load(simd, &row[lane..]), sum);
-                ahead -= T::ONE;
-            }
+        let (mut sum, ahead) = (splat(simd, T::ZERO), queries_ahead::<T, S>(simd, tile, lane));
+        for (row, &behind) in grad_scores.rows(0..chunk.len).zip(&behind) {
+            sum = (ahead + behind).abs().mul_add(load(simd, &row[lane..]), sum);
         }
-        terms[lane..].iter_mut().zip(sum.as_slice()).for_each(|(term, &sum)| *term -= sum);
+        (lane..tile.len()).zip(sum.as_slice()).for_each(|(lane, &sum)| terms[tile.place(lane)] -= sum);
     }
 }
 
-/// The positions of a vector of lanes, less that of a key. The difference is taken in integers, so it is exact at
-/// any offset.
+/// The position of the tile's first query less that of each key. The difference is taken in integers, so it is exact
+/// at any offset.
 #[inline(always)]
-fn ahead_of<T: Real, S: Simd>(simd: S, tile: &Tile<'_>, lane: usize, slot: usize) -> Vector<T, S> {
-    let first = tile.lane(lane).1 as i64 + tile.geometry.q_offset - tile.geometry.kv_offset - slot as i64;
-    let steps = Vector::<T, S>::from_fn(simd, |index| T::from_f64(index as f64));
-    steps * if tile.across_heads { T::ZERO } else { T::ONE } + T::from_f64(first as f64)
+fn keys_behind<T: Real>(tile: &Tile<'_>, chunk: &Chunk) -> [T; CHUNK_KEYS] {
+    let (mut behind, first) = ([T::ZERO; CHUNK_KEYS], tile.queries.get(0) as i64 + tile.sequence.q_offset);
+    for (behind, slot) in behind.iter_mut().zip(chunk.slots()) {
+        *behind = T::from_f64((first - tile.sequence.position(slot)) as f64);
+    }
+    behind
+}
+
+/// The positions of a vector of lanes, less that of the first query.
+#[inline(always)]
+fn queries_ahead<T: Real, S: Simd>(simd: S, tile: &Tile<'_>, lane: usize) -> Vector<T, S> {
+    let query = |index: usize| tile.lane((lane + index).min(tile.len() - 1)).1;
+    Vector::<T, S>::from_fn(simd, |index| T::from_f64((query(index) - tile.queries.get(0)) as f64))
 }

@@ -8,23 +8,22 @@
 //! dK = dSᵀ (scale Q)        dQ = scale dS K
 //! ```
 //!
-//! That is five products for each chunk. A tile owns its rows of dQ; dK, dV and the bias's gradient are
+//! That is five products for each chunk. A job owns its rows of dQ; dK, dV and the bias's gradient are
 //! [shared](crate::shares).
-
-use std::collections::TryReserveError;
 
 use blocksparse_simd::{
     AlignedVec, Executor, Matrix, MatrixMut, Real, Scratch, Write, copy_matrix, dispatch, for_each, matmul,
+    memory,
 };
 
 use crate::chunk::Chunk;
-use crate::rows::{add, dot, scale_rows};
-use crate::schedule::{self, Tile, take};
+use crate::rows::{add, dot, scale_rows, with_rows};
+use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::{Scorer, TileRows};
-use crate::scores::PerLane;
+use crate::scores::{PerLane, Scores};
 use crate::shares::{Share, SharedSum};
-use crate::visible::Visibility;
-use crate::{Keys, Normalize, Problem, Span, TILE_QUERIES, Tensor, alibi};
+use crate::visible::Visible;
+use crate::{Normalize, Problem, TILE_QUERIES, Tensor, alibi, softcap};
 
 /// The [`Outputs`](crate::Outputs) of the forward pass, and their gradients.
 #[derive(Clone, Copy)]
@@ -47,7 +46,7 @@ pub struct Gradients<'a, T> {
     pub bias: Option<(&'a mut [T], [usize; 4])>,
 }
 
-/// What one part of the tiles writes to.
+/// What one part of the jobs writes to. `q` and `alibi` start at the rows of the job in hand.
 struct Targets<'a, T> {
     q: Option<&'a mut [T]>,
     alibi: Option<&'a mut [T]>,
@@ -62,24 +61,23 @@ pub fn backward<T: Real>(
     saved: &Saved<'_, T>,
     gradients: Gradients<'_, T>,
     executor: &dyn Executor,
-) -> Result<(), TryReserveError> {
+) {
     let Gradients { mut q, k, v, mut alibi, bias } = gradients;
-    let visibility = Visibility::new(problem);
-    let tiles = schedule::tiles(problem, executor.threads());
-    let parts = divide(problem, &tiles, bias.is_some(), executor);
+    let jobs = schedule::jobs(problem, executor.threads());
+    let parts = divide(problem, &jobs, bias.is_some(), executor);
 
     let share = |sum, shape: [usize; 4]| {
         let touched = parts.iter().map(|part| {
-            let planes = part.iter().map(|tile| plane_of(problem, tile, shape));
+            let planes = part.iter().map(|job| plane_of(problem, job.batch, job.head, shape));
             planes.clone().min().unwrap_or(0)..planes.max().map_or(0, |last| last + 1)
         });
         SharedSum::new(sum, shape[2] * shape[3], touched)
     };
     let bias_shape = bias.as_ref().map_or([0; 4], |(_, shape)| *shape);
     let mut sums = [
-        k.map(|sum| share(sum, problem.k.shape())).transpose()?,
-        v.map(|sum| share(sum, problem.v.shape())).transpose()?,
-        bias.map(|(sum, shape)| share(sum, shape)).transpose()?,
+        k.map(|sum| share(sum, problem.k.shape())),
+        v.map(|sum| share(sum, problem.v.shape())),
+        bias.map(|(sum, shape)| share(sum, shape)),
     ];
     let mut shares = sums.each_mut().map(|sum| sum.iter_mut().flat_map(SharedSum::shares));
     let work = parts.iter().map(move |&part| {
@@ -88,60 +86,88 @@ pub fn backward<T: Real>(
         let q = q.as_mut().map(|rest| take(rest, rows * problem.q.shape[3]));
         (part, Targets { q, alibi: alibi.as_mut().map(|rest| take(rest, rows)), k, v, bias, bias_shape })
     });
-    let state = || (Worker::new(), Vec::new());
-    for_each(executor, work, state, |(worker, buffer), (part, mut targets)| {
-        [&mut targets.k, &mut targets.v, &mut targets.bias].into_iter().flatten().for_each(Share::clear);
-        for tile in part {
-            worker.differentiate(problem, saved, tile, visibility.spans(tile, buffer), &mut targets);
-        }
-    });
+    for_each(
+        executor,
+        work,
+        || Worker::new(problem, executor),
+        |worker, (part, mut targets)| {
+            [&mut targets.k, &mut targets.v, &mut targets.bias].into_iter().flatten().for_each(Share::clear);
+            targets.alibi.iter_mut().for_each(|terms| terms.fill(T::ZERO));
+            part.iter().for_each(|job| worker.run(problem, saved, job, &mut targets));
+        },
+    );
     sums.into_iter().flatten().for_each(|sum| sum.add_spills(executor));
-    Ok(())
 }
 
-/// The plane that a tile reads of a tensor whose heads are grouped, and whose batch axis may be broadcast.
-fn plane_of<T>(problem: &Problem<'_, T>, tile: &Tile<'_>, [batches, heads, ..]: [usize; 4]) -> usize {
-    tile.batch.min(batches - 1) * heads + tile.head / (problem.q.shape[1] / heads)
+/// The plane that a head reads of a tensor whose heads are grouped, and whose batch axis may be broadcast.
+fn plane_of<T>(
+    problem: &Problem<'_, T>,
+    batch: usize,
+    head: usize,
+    [batches, heads, ..]: [usize; 4],
+) -> usize {
+    batch.min(batches - 1) * heads + head / (problem.q.shape[1] / heads)
 }
 
 /// Groups of heads that share no keys or values make parts that need no private copies, and that threads can draw
 /// as they come free. When there are too few of them, each thread gets one part of equal cost.
 fn divide<'a, 'b, T: Real>(
     problem: &Problem<'_, T>,
-    tiles: &'a [Tile<'b>],
+    jobs: &'a [Job<'b>],
     has_bias: bool,
     executor: &dyn Executor,
-) -> Vec<&'a [Tile<'b>]> {
-    let shares_a_plane = |a: &Tile<'_>, b: &Tile<'_>| {
-        [problem.k.shape(), problem.v.shape()]
-            .iter()
-            .any(|&shape| plane_of(problem, a, shape) == plane_of(problem, b, shape))
+) -> Vec<&'a [Job<'b>]> {
+    let shares_a_plane = |a: &Job<'_>, b: &Job<'_>| {
+        [problem.k.shape(), problem.v.shape()].iter().any(|&shape| {
+            plane_of(problem, a.batch, a.head, shape) == plane_of(problem, b.batch, b.head, shape)
+        })
     };
-    let (groups, even): (Vec<_>, _) =
-        (tiles.chunk_by(shares_a_plane).collect(), schedule::parts(tiles, executor, 1));
+    let (groups, even) = (memory::collect(jobs.chunk_by(shares_a_plane)), schedule::parts(jobs, executor, 1));
     if !has_bias && even.len() > 1 && groups.len() >= 4 * executor.threads() { groups } else { even }
 }
 
-struct Worker<T> {
+struct Worker<'a, T> {
     scorer: Scorer<T>,
     /// G, whose products with the values are dW and then dS.
     grads: TileRows<T>,
+    /// For each of the job's rows.
+    pulls: AlignedVec<T>,
+    visible: Visible,
     chunk: Chunk,
     keys: AlignedVec<T>,
     gathered: AlignedVec<T>,
+    sums: AlignedVec<T>,
     scratch: Scratch<T>,
+    patience: Patience<'a>,
 }
 
-impl<T: Real> Worker<T> {
-    fn new() -> Self {
-        let [keys, gathered, scratch] = Default::default();
-        Self {
-            scorer: Scorer::new(),
-            grads: TileRows::new(),
-            chunk: Chunk::default(),
-            keys,
-            gathered,
-            scratch,
+impl<'a, T: Real> Worker<'a, T> {
+    fn new(problem: &Problem<'_, T>, executor: &'a dyn Executor) -> Self {
+        let ([pulls, keys, gathered, sums, scratch], (visible, chunk)) = Default::default();
+        let mut scorer = Scorer::new();
+        scorer.slopes = problem.softcap.map(|_| Scores::new());
+        let (grads, patience) = (TileRows::new(), Patience::new(executor));
+        Self { scorer, grads, pulls, visible, chunk, keys, gathered, sums, scratch, patience }
+    }
+
+    fn run(
+        &mut self,
+        problem: &Problem<'_, T>,
+        saved: &Saved<'_, T>,
+        job: &Job<'_>,
+        targets: &mut Targets<'_, T>,
+    ) {
+        self.pulls.reuse(job.rows.len());
+        job.tiles().for_each(|tile| self.differentiate(problem, saved, &tile, targets));
+        if let Some(rest) = &mut targets.alibi {
+            take(rest, job.rows.len());
+        }
+        if let Some(rest) = &mut targets.q {
+            let (rows, scales) = (take(rest, job.rows.len() * problem.q.shape[3]), &mut *self.pulls);
+            for (scale, &total) in scales.iter_mut().zip(&saved.total[job.rows.clone()]) {
+                *scale = if total == T::ZERO { T::ZERO } else { problem.scale };
+            }
+            dispatch!(_simd => scale_rows(rows, scales));
         }
     }
 
@@ -150,18 +176,23 @@ impl<T: Real> Worker<T> {
     fn load(&mut self, problem: &Problem<'_, T>, saved: &Saved<'_, T>, tile: &Tile<'_>) -> [PerLane<T>; 2] {
         let [mut scale, mut inverse, mut pull] = [[T::ZERO; TILE_QUERIES]; 3];
         let mut shift = [T::infinity(); TILE_QUERIES];
-        let seeing = tile.rows.clone().enumerate().filter(|&(_, row)| saved.total[row] != T::ZERO);
+        let rows = (0..tile.len()).map(|lane| (lane, tile.first_row + tile.place(lane)));
+        let seeing = rows.filter(|&(_, row)| saved.total[row] != T::ZERO);
         for (lane, row) in seeing.clone() {
             (scale[lane], inverse[lane], shift[lane]) =
                 (problem.scale, saved.total[row].recip(), saved.shift[row]);
         }
-        self.scorer.queries.load(tile.rows_of(&problem.q), &scale);
-        self.grads.load(tile.rows_of(&saved.grad_out), &inverse);
+        self.scorer.load(problem, tile, &scale);
+        self.grads.load(tile, &saved.grad_out, &inverse);
         if problem.normalize != Normalize::None {
-            let width = problem.v.shape()[3];
+            let (width, is_first) = (problem.v.shape()[3], tile.adjacent_places().is_some());
             dispatch!(simd => for (lane, row) in seeing {
-                let along_out = dot(simd, self.grads.row(lane), &saved.out[row * width..][..width]);
-                pull[lane] = along_out - saved.grad_total.map_or(T::ZERO, |grad| grad[row]);
+                let kept = &mut self.pulls[row - tile.first_row];
+                if is_first {
+                    let along_out = dot(simd, self.grads.row(lane), &saved.out[row * width..][..width]);
+                    *kept = along_out - saved.grad_total.map_or(T::ZERO, |grad| grad[row]);
+                }
+                pull[lane] = *kept;
             });
         }
         [shift, pull]
@@ -172,78 +203,65 @@ impl<T: Real> Worker<T> {
         problem: &Problem<'_, T>,
         saved: &Saved<'_, T>,
         tile: &Tile<'_>,
-        spans: &[Span],
         targets: &mut Targets<'_, T>,
     ) {
         let [shift, pull] = self.load(problem, saved, tile);
-        let Self { scorer, grads, chunk, keys, gathered, scratch } = self;
+        let Self { scorer, grads, visible, chunk, keys, gathered, sums, scratch, patience, .. } = self;
         let Problem { k, v, normalize, .. } = problem;
-        let width = problem.q.shape[3];
+        let spans = visible.spans(problem, tile);
         let [k_head, v_head] = [k, v].map(|keys| problem.head_of(keys, tile.head));
-        let plane = |keys: &Keys<'_, T>| plane_of(problem, tile, keys.shape());
-        let mut grad_q = targets.q.as_mut().map(|rest| take(rest, tile.len() * width));
-        let mut grad_alibi = targets.alibi.as_mut().map(|rest| take(rest, tile.len()));
-        [&mut grad_q, &mut grad_alibi].into_iter().flatten().for_each(|rows| rows.fill(T::ZERO));
+        let plane = |shape| plane_of(problem, tile.batch, tile.head, shape);
+        let width = if targets.q.is_some() { problem.q.shape[3] } else { 0 };
 
-        chunk.for_each(spans, tile.len(), grads.panel(), |chunk| {
-            let keys = k.fetch(tile.batch, k_head, &chunk.runs, keys);
-            scorer.score(problem, tile, chunk, keys, scratch);
-            grads.multiply(v.fetch(tile.batch, v_head, &chunk.runs, gathered), chunk, scratch);
-            let weights = &mut scorer.queries.products;
-            problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, &mut grads.products));
-            weights.differentiate(&mut grads.products, chunk, *normalize, &shift, &pull);
-            problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, weights));
-            if *normalize != Normalize::Softmax {
-                grads.products.mask(chunk, T::ZERO);
-            }
+        with_rows(tile, targets.q.as_deref_mut().unwrap_or_default(), width, sums, |grad_q| {
+            chunk.for_each(spans, tile.len(), grads.panel(), |chunk| {
+                patience.tick();
+                let keys = k.fetch(tile.batch, k_head, &chunk.runs, keys);
+                scorer.score(problem, tile, chunk, keys, scratch);
+                grads.multiply(v.fetch(tile.batch, v_head, &chunk.runs, gathered), chunk, scratch);
+                let weights = &mut scorer.queries.products;
+                problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, &mut grads.products));
+                weights.differentiate(&mut grads.products, chunk, *normalize, &shift, &pull);
+                problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, weights));
+                if *normalize != Normalize::Softmax {
+                    grads.products.mask(chunk, T::ZERO);
+                }
 
-            let grad_scores = grads.products.matrix(chunk);
-            if let Some(share) = &mut targets.v {
-                add_to_keys(
-                    share.plane(plane(v)),
-                    chunk,
-                    [weights.matrix(chunk), grads.matrix(chunk)],
-                    gathered,
-                    scratch,
-                );
-            }
-            if let Some(share) = &mut targets.k {
-                add_to_keys(
-                    share.plane(plane(k)),
-                    chunk,
-                    [grad_scores, scorer.queries.matrix(chunk)],
-                    gathered,
-                    scratch,
-                );
-            }
-            if let Some(rows) = &mut grad_q {
-                let rows =
-                    MatrixMut::row_major(&mut rows[chunk.lanes.start * width..], [chunk.lanes.len(), width]);
-                matmul(grad_scores.transposed(), keys, rows, Write::Accumulate, scratch);
-            }
-            if let Some(share) = &mut targets.bias {
-                let shape = targets.bias_shape;
-                add_to_bias(
-                    share.plane(plane_of(problem, tile, shape)),
-                    shape,
-                    tile,
-                    chunk,
-                    grad_scores,
-                    gathered,
-                );
-            }
-            if let Some(terms) = &mut grad_alibi {
-                alibi::add_gradient(terms, tile, chunk, &mut grads.products);
-            }
+                if let Some(share) = &mut targets.v {
+                    let factors = [weights.matrix(chunk), grads.matrix(chunk)];
+                    add_to_keys(share.plane(plane(v.shape())), chunk, factors, gathered, scratch);
+                }
+                if let Some(share) = &mut targets.bias {
+                    let shape = targets.bias_shape;
+                    add_to_bias(
+                        share.plane(plane(shape)),
+                        shape,
+                        tile,
+                        chunk,
+                        grads.products.matrix(chunk),
+                        gathered,
+                    );
+                }
+                if let Some(terms) = &mut targets.alibi {
+                    alibi::add_gradient(terms, tile, chunk, &mut grads.products);
+                }
+                if let Some(slopes) = &mut scorer.slopes {
+                    softcap::differentiate(chunk, &mut grads.products, slopes);
+                }
+                let grad_products = grads.products.matrix(chunk);
+                if let Some(share) = &mut targets.k {
+                    let factors = [grad_products, scorer.queries.matrix(chunk)];
+                    add_to_keys(share.plane(plane(k.shape())), chunk, factors, gathered, scratch);
+                }
+                if width > 0 {
+                    let rows = MatrixMut::row_major(
+                        &mut grad_q[chunk.lanes.start * width..],
+                        [chunk.lanes.len(), width],
+                    );
+                    matmul(grad_products.transposed(), keys, rows, Write::Accumulate, scratch);
+                }
+            });
         });
-
-        if let Some(rows) = grad_q {
-            let mut scale = [T::ZERO; TILE_QUERIES];
-            for (scale, &total) in scale.iter_mut().zip(&saved.total[tile.rows.clone()]) {
-                *scale = if total == T::ZERO { T::ZERO } else { problem.scale };
-            }
-            dispatch!(_simd => scale_rows(rows, &scale[..tile.len()]));
-        }
     }
 }
 
@@ -283,7 +301,7 @@ fn add_to_bias<T: Real>(
     dispatch!(simd => {
         copy_matrix(simd, grad_scores.transposed(), MatrixMut::row_major(by_lane, [chunk.lanes.len(), chunk.len]));
         for (lane, terms) in chunk.lanes.clone().zip(by_lane.chunks_exact(chunk.len)) {
-            let sums = &mut plane[(tile.query + lane).min(queries - 1) * keys..][..keys];
+            let sums = &mut plane[tile.lane(lane).1.min(queries - 1) * keys..][..keys];
             if let [only] = sums {
                 *only += terms.iter().sum::<T>();
             } else {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Span;
-use crate::plan::{lane_hull, lane_mask};
+use crate::span::{lane_hull, lane_mask};
 
 /// A multiple of the microkernel's 6 rows, whose scores stay near the L1 cache.
 pub const CHUNK_KEYS: usize = 96;

@@ -62,7 +62,9 @@ fn drop_with<T: Real, S: Simd>(
     of_keys.iter_mut().zip(chunk.slots()).for_each(|(of_key, slot)| *of_key = hash(seeds[1], slot));
     for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
         // A double's lane is two words wide. Both get its hash, so that the comparison fills the lane.
-        let row_of = |word: usize| tile.rows.start + lane + word / (size_of::<T>() / 4);
+        let row_of = |word: usize| {
+            tile.first_row + tile.place((lane + word / (size_of::<T>() / 4)).min(tile.len() - 1))
+        };
         let of_lanes = S::u32s::from_fn(simd, |word| hash(seeds[0], row_of(word)));
         for (row, &of_key) in scores.rows(0..chunk.len).zip(&of_keys) {
             let is_dropped = (mix_vector::<S>(of_lanes ^ of_key) >> 1).simd_lt(threshold);

@@ -30,18 +30,40 @@ const DOUBLE: [f64; 13] = {
 #[inline(always)]
 pub fn exp<T: Real, S: Simd>(x: Vector<T, S>) -> Vector<T, S> {
     let simd = x.token();
-    let (terms, mantissa_bits, bias, least): (&[f64], u32, f64, f64) =
-        if size_of::<T>() == 4 { (&SINGLE, 23, 127.0, -64.0) } else { (&DOUBLE, 52, 1023.0, -640.0) };
+    let (power, f, series) = parts::<T, S>(x);
+    x.simd_lt(splat(simd, least::<T>()))
+        .select(splat(simd, T::ZERO), series.mul_add(f, splat(simd, T::ONE)) * power)
+}
+
+/// e^x - 1 for x up to 0, with a small relative error even near 0.
+#[inline(always)]
+pub fn exp_minus_one<T: Real, S: Simd>(x: Vector<T, S>) -> Vector<T, S> {
+    let simd = x.token();
+    let (power, f, series) = parts::<T, S>(x);
+    x.simd_lt(splat(simd, least::<T>()))
+        .select(splat(simd, -T::ONE), (series * f).mul_add(power, power - T::ONE))
+}
+
+#[inline(always)]
+fn least<T: Real>() -> T {
+    T::from_f64(if size_of::<T>() == 4 { -64.0 } else { -640.0 })
+}
+
+/// 2^n, f, and (2^f - 1) / f.
+#[inline(always)]
+fn parts<T: Real, S: Simd>(x: Vector<T, S>) -> (Vector<T, S>, Vector<T, S>, Vector<T, S>) {
+    let simd = x.token();
+    let (terms, mantissa_bits, bias): (&[f64], u32, f64) =
+        if size_of::<T>() == 4 { (&SINGLE, 23, 127.0) } else { (&DOUBLE, 52, 1023.0) };
     let rounder = splat(simd, T::from_f64(1.5 * (1u64 << mantissa_bits) as f64 + bias));
     let log2_e = splat(simd, T::from_f64(LOG2_E));
     let rounded = x.mul_add(log2_e, rounder);
     let f = x.mul_add(log2_e, rounder - rounded);
     let mut series = splat(simd, T::from_f64(terms[terms.len() - 1]));
-    for &term in terms.iter().rev().skip(1) {
+    for &term in terms[1..].iter().rev().skip(1) {
         series = series.mul_add(f, splat(simd, T::from_f64(term)));
     }
-    let power = Vector::<T, S>::from_bits(rounded.to_bits() << mantissa_bits);
-    x.simd_lt(splat(simd, T::from_f64(least))).select(splat(simd, T::ZERO), series * power)
+    (Vector::<T, S>::from_bits(rounded.to_bits() << mantissa_bits), f, series)
 }
 
 #[cfg(test)]

@@ -1,13 +1,17 @@
 //! The forward pass: each tile streams its keys past its queries, with an online softmax.
+//!
+//! A query's sums, shift and total wait in the outputs from one of its tiles to the next, and are finished when its
+//! band is.
 
 use blocksparse_simd::{AlignedVec, Executor, MatrixMut, Real, Scratch, Write, dispatch, for_each, matmul};
 
 use crate::chunk::Chunk;
-use crate::rows::{divide_rows, scale_rows};
-use crate::schedule::{self, Tile, take};
+use crate::rows::{divide_rows, scale_rows, with_rows};
+use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::Scorer;
-use crate::visible::Visibility;
-use crate::{Normalize, Problem, Span, TILE_QUERIES};
+use crate::span::lanes_of;
+use crate::visible::Visible;
+use crate::{Normalize, Problem, TILE_QUERIES};
 
 /// Enough for a thread that starts late, or is slowed, to be covered by the others.
 const PARTS_PER_THREAD: usize = 16;
@@ -36,81 +40,111 @@ impl<'a, T> Outputs<'a, T> {
 
 pub fn forward<T: Real>(problem: &Problem<'_, T>, mut outputs: Outputs<'_, T>, executor: &dyn Executor) {
     let width = problem.v.shape()[3];
-    let visibility = Visibility::new(problem);
-    let tiles = schedule::tiles(problem, executor.threads());
-    let parts = schedule::parts(&tiles, executor, PARTS_PER_THREAD);
+    let jobs = schedule::jobs(problem, executor.threads());
+    let parts = schedule::parts(&jobs, executor, PARTS_PER_THREAD);
     let work = parts.into_iter().map(|part| (part, outputs.take(schedule::row_count(part), width)));
-    let state = || (Worker::new(), Vec::new());
-    for_each(executor, work, state, |(worker, buffer), (part, mut outputs)| {
-        for tile in part {
-            worker.attend(problem, tile, visibility.spans(tile, buffer), outputs.take(tile.len(), width));
-        }
-    });
+    for_each(
+        executor,
+        work,
+        || Worker::new(executor),
+        |worker, (part, mut outputs)| {
+            for job in part {
+                worker.run(problem, job, outputs.take(job.rows.len(), width));
+            }
+        },
+    );
 }
 
-struct Worker<T> {
+struct Worker<'a, T> {
     scorer: Scorer<T>,
+    visible: Visible,
     chunk: Chunk,
     gathered: AlignedVec<T>,
+    sums: AlignedVec<T>,
     scratch: Scratch<T>,
+    patience: Patience<'a>,
 }
 
-impl<T: Real> Worker<T> {
-    fn new() -> Self {
+impl<'a, T: Real> Worker<'a, T> {
+    fn new(executor: &'a dyn Executor) -> Self {
+        let ([gathered, sums, scratch], (visible, chunk)) = Default::default();
         Self {
             scorer: Scorer::new(),
-            chunk: Chunk::default(),
-            gathered: AlignedVec::default(),
-            scratch: Scratch::default(),
+            visible,
+            chunk,
+            gathered,
+            sums,
+            scratch,
+            patience: Patience::new(executor),
         }
     }
 
-    fn attend(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, spans: &[Span], outputs: Outputs<'_, T>) {
-        let Self { scorer, chunk, gathered, scratch } = self;
-        let Problem { k, v, normalize, .. } = problem;
-        let (out, width) = (outputs.out, v.shape()[3]);
-        let [k_head, v_head] = [k, v].map(|keys| problem.head_of(keys, tile.head));
+    fn run(&mut self, problem: &Problem<'_, T>, job: &Job<'_>, mut outputs: Outputs<'_, T>) {
         // The least finite shift, not minus infinity, so that a masked score less the shift is never NaN.
-        let (mut shift, mut total) = ([T::min_value(); TILE_QUERIES], [T::ZERO; TILE_QUERIES]);
-        let mut is_first = true;
-        out.fill(T::ZERO);
-        scorer.queries.load(tile.rows_of(&problem.q), &[problem.scale; TILE_QUERIES]);
+        outputs.shift.fill(T::min_value());
+        outputs.total.fill(T::ZERO);
+        job.tiles().for_each(|tile| self.attend(problem, &tile, &mut outputs));
+        if problem.normalize != Normalize::Softmax {
+            let least = if problem.normalize == Normalize::L1 { T::from_f64(L1_EPSILON) } else { T::ONE };
+            let seeing =
+                outputs.total.iter_mut().zip(&*outputs.shift).filter(|&(_, &shift)| shift == T::ZERO);
+            seeing.for_each(|(total, _)| *total += least);
+        }
+        dispatch!(_simd => divide_rows(outputs.out, outputs.total));
+    }
 
-        chunk.for_each(spans, tile.len(), scorer.queries.panel(), |chunk| {
-            scorer.score(problem, tile, chunk, k.fetch(tile.batch, k_head, &chunk.runs, gathered), scratch);
-            let weights = &mut scorer.queries.products;
-            let sums = &mut out[chunk.lanes.start * width..chunk.lanes.end * width];
-            match normalize {
-                Normalize::Softmax => {
-                    if let Some(factors) =
-                        weights.softmax(chunk, &mut shift, &mut total).filter(|_| !is_first)
-                    {
-                        dispatch!(_simd => scale_rows(sums, &factors[chunk.lanes.clone()]));
+    fn attend(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, outputs: &mut Outputs<'_, T>) {
+        let Self { scorer, visible, chunk, gathered, sums, scratch, patience } = self;
+        let Problem { k, v, normalize, .. } = problem;
+        let (width, spans) = (v.shape()[3], visible.spans(problem, tile));
+        let [k_head, v_head] = [k, v].map(|keys| problem.head_of(keys, tile.head));
+        let (mut shift, mut total) = ([T::min_value(); TILE_QUERIES], [T::ZERO; TILE_QUERIES]);
+        for lane in 0..tile.len() {
+            (shift[lane], total[lane]) = (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]);
+        }
+        let mut is_first = tile.adjacent_places().is_some();
+        scorer.load(problem, tile, &[problem.scale; TILE_QUERIES]);
+
+        with_rows(tile, outputs.out, width, sums, |out| {
+            chunk.for_each(spans, tile.len(), scorer.queries.panel(), |chunk| {
+                patience.tick();
+                scorer.score(
+                    problem,
+                    tile,
+                    chunk,
+                    k.fetch(tile.batch, k_head, &chunk.runs, gathered),
+                    scratch,
+                );
+                let weights = &mut scorer.queries.products;
+                let sums = &mut out[chunk.lanes.start * width..chunk.lanes.end * width];
+                match normalize {
+                    Normalize::Softmax => {
+                        if let Some(factors) =
+                            weights.softmax(chunk, &mut shift, &mut total).filter(|_| !is_first)
+                        {
+                            dispatch!(_simd => scale_rows(sums, &factors[chunk.lanes.clone()]));
+                        }
                     }
+                    Normalize::L1 => weights.add_magnitudes(chunk, &mut total),
+                    Normalize::None => {}
                 }
-                Normalize::L1 => weights.add_magnitudes(chunk, &mut total),
-                Normalize::None => {}
-            }
-            if let Some(dropout) = &problem.dropout {
-                dropout.apply(tile, chunk, weights);
-            }
-            let values = v.fetch(tile.batch, v_head, &chunk.runs, gathered);
-            let sums = MatrixMut::row_major(sums, [chunk.lanes.len(), width]);
-            matmul(weights.matrix(chunk).transposed(), values, sums, Write::Accumulate, scratch);
-            is_first = false;
+                if let Some(dropout) = &problem.dropout {
+                    dropout.apply(tile, chunk, weights);
+                }
+                let values = v.fetch(tile.batch, v_head, &chunk.runs, gathered);
+                let sums = MatrixMut::row_major(sums, [chunk.lanes.len(), width]);
+                matmul(weights.matrix(chunk).transposed(), values, sums, Write::Accumulate, scratch);
+                is_first = false;
+            });
         });
 
-        let seeing = spans.iter().fold(0, |lanes, span| lanes | span.lanes);
-        for (lane, total) in total[..tile.len()].iter_mut().enumerate() {
-            *total = match normalize {
-                _ if seeing >> lane & 1 == 0 => T::ZERO,
-                Normalize::Softmax => *total,
-                Normalize::None => T::ONE,
-                Normalize::L1 => *total + T::from_f64(L1_EPSILON),
-            };
+        if *normalize != Normalize::Softmax {
+            // There is no shift, so a shift of 0 can mark the queries that have seen a key.
+            lanes_of(spans.iter().fold(0, |lanes, span| lanes | span.lanes))
+                .for_each(|lane| shift[lane] = T::ZERO);
         }
-        outputs.shift.copy_from_slice(&shift[..tile.len()]);
-        outputs.total.copy_from_slice(&total[..tile.len()]);
-        dispatch!(_simd => divide_rows(out, outputs.total));
+        for lane in 0..tile.len() {
+            (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]) = (shift[lane], total[lane]);
+        }
     }
 }

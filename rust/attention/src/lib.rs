@@ -17,24 +17,36 @@
 //! With a key in each row, a query's maximum and sum run down a lane and need no horizontal step, and K and V are
 //! read where they lie. A key that no lane sees is in no span, so it is never read. The options are separate passes
 //! over a chunk's scores, between matrix products that take nearly all the time.
+//!
+//! Where each query lists its own blocks, a tile's lanes may also be queries from far apart that list the same block.
 
 mod alibi;
 mod backward;
+mod choice;
 mod chunk;
+mod documents;
 mod dropout;
+mod error;
 mod exp;
 mod forward;
-mod plan;
+mod layout;
 mod problem;
 mod rows;
 mod schedule;
 mod scorer;
 mod scores;
 mod shares;
+mod softcap;
+mod span;
+mod tokens;
 mod visible;
 
 pub use backward::{Gradients, Saved, backward};
+pub use choice::{Candidates, choose, find_means, fixed_blocks, paint_eligible};
 pub use dropout::Dropout;
+pub use error::Error;
 pub use forward::{Outputs, forward};
-pub use plan::{Geometry, Layout, Plan, PlanError, PlannedTile, Span, TILE_QUERIES};
+pub use layout::{Band, Indices, Layout, Mask, Plan, PlannedTile, Sight};
 pub use problem::{Keys, Normalize, Problem, Tensor};
+pub use span::{Queries, Span, TILE_QUERIES};
+pub use tokens::{Sequence, TokenRules, Tokens};

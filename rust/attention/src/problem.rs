@@ -35,6 +35,11 @@ impl<'a, T: Copy> Tensor<'a, T> {
         self.matrix([batch, head, 0], 2)
     }
 
+    /// How many different planes lie along the batch's axis or the heads'.
+    pub(crate) fn planes(&self, axis: usize) -> usize {
+        if self.strides[axis] == 0 { 1 } else { self.shape[axis] }
+    }
+
     /// One row of every head.
     pub(crate) fn across_heads(&self, batch: usize, row: usize) -> Matrix<'a, T> {
         self.matrix([batch, 0, row], 1)
@@ -140,8 +145,8 @@ pub struct Problem<'a, T> {
     pub normalize: Normalize,
     /// `[batch, keys]`, row-major; 0 hides a key.
     pub key_mask: Option<&'a [u8]>,
-    /// `[batch, keys]`, row-major. Every query that is not padding must sit at a key's position.
-    pub document_ids: Option<&'a [i64]>,
+    /// Above 0.
+    pub softcap: Option<T>,
     /// A slope for each head.
     pub alibi: Option<&'a [T]>,
     /// `[batch, heads, queries, keys]`, with a stride of 0 where it is broadcast.

@@ -1,7 +1,9 @@
 //! Loops over dense rows. They are inlined into a `dispatch!`, which vectorises them.
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Real, lanes, load, splat};
+use blocksparse_simd::{AlignedVec, Real, dispatch, lanes, load, splat, store};
+
+use crate::schedule::Tile;
 
 /// Multiplies each of `factors.len()` equal rows by its factor. A factor of 0 gives zeros, even for NaN.
 #[inline(always)]
@@ -41,4 +43,42 @@ pub fn dot<T: Real, S: Simd>(simd: S, a: &[T], b: &[T]) -> T {
         sum = load(simd, x).mul_add(load(simd, y), sum);
     }
     sum.reduce_sum() + rest
+}
+
+/// Unlike `copy_from_slice`, this makes no call for a short row.
+#[inline(always)]
+pub fn copy<T: Real, S: Simd>(simd: S, from: &[T], to: &mut [T]) {
+    let (from, mut to) =
+        (from.chunks_exact(lanes::<T, S>()), to[..from.len()].chunks_exact_mut(lanes::<T, S>()));
+    let rest = from.remainder();
+    for (from, to) in from.zip(&mut to) {
+        store::<T, S>(load(simd, from), to);
+    }
+    if !rest.is_empty() {
+        to.into_remainder().copy_from_slice(rest);
+    }
+}
+
+/// Lets `add_to` add to a tile's rows among those of its job, which it gets in the order of the lanes. A tile of
+/// adjacent queries is the first to reach them, and starts from zeros.
+pub fn with_rows<T: Real>(
+    tile: &Tile<'_>,
+    rows: &mut [T],
+    width: usize,
+    buffer: &mut AlignedVec<T>,
+    add_to: impl FnOnce(&mut [T]),
+) {
+    if let Some(places) = tile.adjacent_places() {
+        let rows = &mut rows[places.start * width..places.end * width];
+        rows.fill(T::ZERO);
+        return add_to(rows);
+    }
+    let gathered = buffer.reuse(tile.len() * width);
+    dispatch!(simd => for lane in 0..tile.len() {
+        copy(simd, &rows[tile.place(lane) * width..][..width], &mut gathered[lane * width..]);
+    });
+    add_to(gathered);
+    dispatch!(simd => for lane in 0..tile.len() {
+        copy(simd, &gathered[lane * width..][..width], &mut rows[tile.place(lane) * width..]);
+    });
 }

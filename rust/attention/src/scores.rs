@@ -9,7 +9,7 @@ use blocksparse_simd::{
 
 use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::exp::exp;
-use crate::plan::lane_mask;
+use crate::span::lane_mask;
 use crate::{Normalize, TILE_QUERIES};
 
 /// A number for each lane of a tile.

@@ -4,9 +4,9 @@
 //! them. The first part to touch a plane adds to it directly. Later ones add to a private copy, and the copies are
 //! added in order at the end. Parts follow the order of the heads, so most planes need no copy.
 
-use std::collections::TryReserveError;
 use std::ops::Range;
 
+use blocksparse_simd::memory::{self, Grow};
 use blocksparse_simd::{Executor, Real, for_each};
 
 use crate::rows::add;
@@ -52,21 +52,16 @@ pub struct SharedSum<'a, T> {
 
 impl<'a, T: Real> SharedSum<'a, T> {
     /// `touched` has each part's range of planes.
-    pub fn new(
-        sum: &'a mut [T],
-        plane_len: usize,
-        touched: impl Iterator<Item = Range<usize>>,
-    ) -> Result<Self, TryReserveError> {
+    pub fn new(sum: &'a mut [T], plane_len: usize, touched: impl Iterator<Item = Range<usize>>) -> Self {
         let (mut parts, mut next) = (Vec::new(), 0);
         for planes in touched {
-            let mut spill =
-                Spill { planes: planes.start.min(next)..planes.end.min(next), values: Vec::new() };
-            spill.values.try_reserve_exact(spill.planes.len() * plane_len)?;
-            parts.push((spill, next..next.max(planes.end)));
+            let shared = planes.start.min(next)..planes.end.min(next);
+            let spill = Spill { values: memory::with_capacity(shared.len() * plane_len), planes: shared };
+            parts.add((spill, next..next.max(planes.end)));
             next = next.max(planes.end);
         }
         sum[next * plane_len..].fill(T::ZERO);
-        Ok(Self { sum, plane_len, parts })
+        Self { sum, plane_len, parts }
     }
 
     /// A share for each part, in order.

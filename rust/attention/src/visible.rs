@@ -1,114 +1,83 @@
-//! The rules that change from call to call: masked keys and packed documents.
+//! The rules that a plan leaves to the kernel: masked keys, other documents, and a bias of minus infinity.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use blocksparse_simd::Real;
 
-use crate::plan::{lane_mask, push_span};
+use crate::documents::Documents;
+use crate::layout::mask::narrow_by;
 use crate::schedule::Tile;
-use crate::{Problem, Span};
+use crate::span::{lane_mask, push_span};
+use crate::{Normalize, Problem, Span};
 
-/// One batch row's document ids, as runs of equal ids.
-struct Documents {
-    /// The slot after each run's last, and the run's index into `extents`.
-    runs: Vec<(usize, usize)>,
-    /// From each document's first slot to its last. Others may lie between, since an id may come back.
-    extents: Vec<Range<usize>>,
+/// One thread's room for a tile's spans.
+#[derive(Default)]
+pub struct Visible {
+    by_tokens: Vec<Span>,
+    by_bias: Vec<Span>,
+    /// The documents of the tile's queries, each with its lanes.
+    own: Vec<(usize, u64)>,
 }
 
-impl Documents {
-    fn new(ids: &[i64]) -> Self {
-        let (mut runs, mut extents, mut indices) = (Vec::new(), Vec::<Range<usize>>::new(), HashMap::new());
-        let mut end = 0;
-        for run in ids.chunk_by(i64::eq) {
-            let index = *indices.entry(run[0]).or_insert_with(|| {
-                extents.push(end..end);
-                extents.len() - 1
-            });
-            end += run.len();
-            extents[index].end = end;
-            runs.push((end, index));
-        }
-        Self { runs, extents }
-    }
-
-    /// The parts of `slots` that lie in one run each, with their documents.
-    fn split(&self, slots: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let first = self.runs.partition_point(|&(end, _)| end <= slots.start);
-        self.runs[first..].iter().scan(slots.start, move |start, &(end, document)| {
-            let part = *start..end.min(slots.end);
-            *start = part.end;
-            (!part.is_empty()).then_some((part, document))
-        })
-    }
-
-    /// The documents of a tile's queries, each with its lanes.
-    fn of_tile(&self, tile: &Tile<'_>) -> Vec<(usize, u64)> {
-        let first = (tile.query as i64 + tile.geometry.q_offset - tile.geometry.kv_offset) as usize;
-        let queries = if tile.across_heads { 1 } else { tile.len() };
-        let mut found: Vec<(usize, u64)> = Vec::new();
-        for (slots, document) in self.split(first..first + queries) {
-            let lanes = lane_mask(slots.start - first..slots.end - first);
-            match found.iter_mut().find(|(other, _)| *other == document) {
-                Some((_, earlier)) => *earlier |= lanes,
-                None => found.push((document, lanes)),
-            }
-        }
-        found
-    }
-}
-
-pub struct Visibility<'a> {
-    key_mask: Option<&'a [u8]>,
-    /// One for each batch row, or none.
-    documents: Vec<Documents>,
-}
-
-impl<'a> Visibility<'a> {
-    pub fn new<T: Real>(problem: &Problem<'a, T>) -> Self {
-        let rows = problem.document_ids.unwrap_or_default().chunks(problem.k.shape()[2].max(1));
-        Self { key_mask: problem.key_mask, documents: rows.map(Documents::new).collect() }
-    }
-
+impl Visible {
     /// The tile's spans, less what these rules hide, with a bit for every lane.
-    pub fn spans<'b>(&self, tile: &Tile<'b>, buffer: &'b mut Vec<Span>) -> &'b [Span] {
-        let documents = self.documents.get(tile.batch);
-        if tile.spans.is_empty() || (documents.is_none() && self.key_mask.is_none() && !tile.across_heads) {
-            return tile.spans;
+    pub fn spans<'a, T: Real>(&'a mut self, problem: &Problem<'_, T>, tile: &Tile<'a>) -> &'a [Span] {
+        let mut spans = tile.spans;
+        let documents = tile.sequence.documents.as_ref();
+        if !spans.is_empty() && (documents.is_some() || problem.key_mask.is_some() || tile.heads > 1) {
+            self.by_tokens.clear();
+            match documents {
+                Some(documents) => self.keep_own_documents(problem, tile, documents),
+                None => spans
+                    .iter()
+                    .for_each(|span| push(problem, tile, span.keys.clone(), span.lanes, &mut self.by_tokens)),
+            }
+            spans = &self.by_tokens;
         }
-        buffer.clear();
-        let Some(documents) = documents else {
-            tile.spans.iter().for_each(|span| self.push(tile, span.keys.clone(), span.lanes, buffer));
-            return buffer;
-        };
-        let own = documents.of_tile(tile);
-        let extents = own.iter().map(|&(document, _)| documents.extents[document].clone());
-        let reach = extents.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
-        let first = tile.spans.partition_point(|span| span.keys.end <= reach.start);
-        for span in tile.spans[first..].iter().take_while(|span| span.keys.start < reach.end) {
-            for (keys, document) in
-                documents.split(span.keys.start.max(reach.start)..span.keys.end.min(reach.end))
-            {
-                if let Some((_, lanes)) = own.iter().find(|(other, _)| *other == document) {
-                    self.push(tile, keys, span.lanes & lanes, buffer);
+        if let Some(bias) = problem.bias.filter(|_| problem.normalize == Normalize::Softmax) {
+            self.by_bias.clear();
+            let shows = |term: T| term != T::neg_infinity();
+            narrow_by(bias.plane(tile.batch, tile.head), shows, tile.queries, spans, &mut self.by_bias);
+            spans = &self.by_bias;
+        }
+        spans
+    }
+
+    fn keep_own_documents<T>(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, documents: &Documents) {
+        self.own.clear();
+        let (mut end, mut at) = (0, 0);
+        for (lane, query) in tile.queries.iter().enumerate() {
+            let slot = tile.sequence.own_slot(query);
+            if slot >= end {
+                let document;
+                (end, document) = documents.run_at(slot);
+                at = self.own.iter().position(|&(other, _)| other == document).unwrap_or_else(|| {
+                    self.own.push((document, 0));
+                    self.own.len() - 1
+                });
+            }
+            self.own[at].1 |= 1 << lane;
+        }
+        for span in tile.spans {
+            for (keys, document) in documents.split(span.keys.clone()) {
+                if let Some((_, lanes)) = self.own.iter().find(|(other, _)| *other == document) {
+                    push(problem, tile, keys, span.lanes & lanes, &mut self.by_tokens);
                 }
             }
         }
-        buffer
     }
+}
 
-    /// Adds those of `keys` that are not masked.
-    fn push(&self, tile: &Tile<'_>, keys: Range<usize>, lanes: u64, spans: &mut Vec<Span>) {
-        let lanes = if tile.across_heads { lanes * lane_mask(0..tile.len()) } else { lanes };
-        let mask = self.key_mask.map(|mask| &mask[tile.batch * tile.geometry.keys..][keys.clone()]);
-        let Some(mask) = mask.filter(|mask| mask.contains(&0)) else {
-            return push_span(spans, keys, lanes);
-        };
-        let mut start = keys.start;
-        for shown in mask.split(|&flag| flag == 0) {
-            push_span(spans, start..start + shown.len(), lanes);
-            start += shown.len() + 1;
-        }
+/// Adds those of `keys` that are not masked.
+fn push<T>(problem: &Problem<'_, T>, tile: &Tile<'_>, keys: Range<usize>, lanes: u64, spans: &mut Vec<Span>) {
+    let lanes = lanes * lane_mask(0..tile.heads);
+    let mask = problem.key_mask.map(|mask| &mask[tile.batch * tile.sequence.keys..][keys.clone()]);
+    let Some(mask) = mask.filter(|mask| mask.contains(&0)) else {
+        return push_span(spans, keys, lanes);
+    };
+    let mut start = keys.start;
+    for shown in mask.split(|&flag| flag == 0) {
+        push_span(spans, start..start + shown.len(), lanes);
+        start += shown.len() + 1;
     }
 }

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use blocksparse_attention::{
-    Geometry, Gradients, Keys, Layout, Normalize, Outputs, Plan, Problem, Saved, Tensor, backward, forward,
+    Gradients, Indices, Keys, Layout, Normalize, Outputs, Problem, Saved, Sight, Tensor, TokenRules, Tokens,
+    backward, forward,
 };
 use blocksparse_patterns::{Pattern2d, json};
 use blocksparse_simd::{InstructionSet, Real, ScopedThreads};
@@ -19,6 +20,30 @@ const CAUSAL: RangeInclusive<i64> = 0..=i64::MAX;
 
 fn pattern(block: usize, rule: &str) -> Pattern2d {
     json::read_2d(&format!(r#"{{"block_size":{block},"active_pairs":{rule}}}"#)).unwrap()
+}
+
+#[derive(Clone, Debug)]
+struct Geometry {
+    queries: usize,
+    keys: usize,
+    q_offset: i64,
+    kv_offset: i64,
+    distances: RangeInclusive<i64>,
+}
+
+fn layout(pattern: &Pattern2d, indices: Option<Indices<'_>>, geometry: &Geometry) -> Layout {
+    let rules = TokenRules {
+        queries: geometry.queries,
+        keys: geometry.keys,
+        offsets: &[(geometry.q_offset, geometry.kv_offset)],
+        distances: geometry.distances.clone(),
+        held: &[],
+        document_ids: None,
+        per_document: false,
+        document_starts: None,
+    };
+    let sight = Sight { patterns: &[pattern], pattern_of_head: &[0], indices, mask: None };
+    Layout::new(&Tokens::new(&rules).unwrap(), &sight, [1, 1], &ScopedThreads(1)).unwrap()
 }
 
 fn geometry([queries, keys]: [usize; 2], distances: RangeInclusive<i64>) -> Geometry {
@@ -42,7 +67,7 @@ fn a_plan_holds_exactly_the_visible_pairs() {
             for (q_offset, kv_offset) in [(0, 0), (-70, -9), (37, 50)] {
                 let geometry = Geometry { q_offset, kv_offset, ..geometry([150, 170], distances.clone()) };
                 let pattern = pattern(block, rule);
-                let plan = Plan::new(&pattern, geometry.clone()).unwrap();
+                let plan = &layout(&pattern, None, &geometry).plans[0];
                 assert!(plan.tiles.iter().flat_map(|tile| tile.queries.clone()).eq(0..geometry.queries));
                 for tile in &plan.tiles {
                     let spans = plan.spans[tile.spans.clone()].iter();
@@ -64,10 +89,36 @@ fn a_plan_holds_exactly_the_visible_pairs() {
 #[test]
 fn rows_are_joined_only_when_their_columns_are_alike() {
     let last_tile = |block, rule| {
-        let plan = Plan::new(&pattern(block, rule), geometry([2048, 2048], CAUSAL)).unwrap();
+        let plan = &layout(&pattern(block, rule), None, &geometry([2048, 2048], CAUSAL)).plans[0];
         plan.tiles.last().unwrap().queries.len()
     };
     assert_eq!([last_tile(1, RULES[0]), last_tile(16, RULES[2]), last_tile(8, RULES[3])], [64, 64, 8]);
+}
+
+#[test]
+fn queries_with_blocks_of_their_own_fill_their_tiles_and_meet_each_key_once() {
+    const LEN: usize = 5000;
+    let block_of = |query: usize| query * 7919 % 40;
+    let table: Vec<_> = (0..LEN).flat_map(|query| [block_of(query) as i64; 2]).collect();
+    let indices =
+        Indices { table: Tensor::contiguous(&table, [1, 1, LEN, 2]), block_size: 32, query_block_size: 1 };
+    let layout = layout(&pattern(32, "[]"), Some(indices), &geometry([LEN, LEN], i64::MIN..=i64::MAX));
+    let (plan, mut seen, mut visits) = (&layout.plans[0], vec![0; LEN], 0);
+    for band in &plan.bands {
+        for tile in &plan.tiles[band.tiles.clone()] {
+            for span in &plan.spans[tile.spans.clone()] {
+                visits += 1;
+                for (_, query) in
+                    plan.queries(tile).iter().enumerate().filter(|(lane, _)| span.lanes >> lane & 1 == 1)
+                {
+                    assert!(band.queries.contains(&query) && span.keys.start == 32 * block_of(query));
+                    seen[query] += span.keys.len();
+                }
+            }
+        }
+    }
+    assert_eq!(seen, [32; LEN]);
+    assert!(visits < LEN / 24, "{visits} tiles");
 }
 
 fn wave<T: Real>(len: usize, step: f64) -> Vec<T> {
@@ -108,11 +159,7 @@ fn check<T: Real>(pattern: &Pattern2d, geometry: &Geometry, width: usize, thread
     let (q_shape, k_shape) = ([1, HEADS, geometry.queries, width], [1, 1, geometry.keys, width]);
     let inputs = [(q_shape, 0.7), (k_shape, 1.3), (k_shape, 2.9), (q_shape, 0.4)];
     let [q, k, v, grad] = &inputs.map(|(shape, step)| wave::<T>(shape.iter().product(), step));
-    let layout = Layout {
-        plans: vec![Plan::new(pattern, geometry.clone()).unwrap()],
-        of_batch: vec![0],
-        of_head: vec![0],
-    };
+    let layout = layout(pattern, None, geometry);
     let problem = Problem {
         q: Tensor::contiguous(q, q_shape),
         k: Keys::Real(Tensor::contiguous(k, k_shape)),
@@ -121,7 +168,7 @@ fn check<T: Real>(pattern: &Pattern2d, geometry: &Geometry, width: usize, thread
         scale: T::from_f64(0.25),
         normalize: Normalize::Softmax,
         key_mask: None,
-        document_ids: None,
+        softcap: None,
         alibi: None,
         bias: None,
         dropout: None,
@@ -132,7 +179,7 @@ fn check<T: Real>(pattern: &Pattern2d, geometry: &Geometry, width: usize, thread
     forward(&problem, Outputs { out, shift, total }, &ScopedThreads(threads));
     let saved = Saved { out, shift, total, grad_out: Tensor::contiguous(grad, q_shape), grad_total: None };
     let gradients = Gradients { q: Some(grad_q), k: Some(grad_k), v: Some(grad_v), alibi: None, bias: None };
-    backward(&problem, &saved, gradients, &ScopedThreads(threads)).unwrap();
+    backward(&problem, &saved, gradients, &ScopedThreads(threads));
 
     let exact = [q, k, v, grad].map(|values| values.iter().map(|value| value.as_f64()).collect());
     for (got, expected) in results.iter().flatten().zip(by_loops(pattern, geometry, width, &exact).concat()) {

@@ -1,6 +1,7 @@
 //! The `blocksparse._native` extension: converts arguments, calls the core crates and maps their errors.
 
 mod attention;
+mod capsule;
 mod linear;
 mod linear_attention;
 mod patterns;

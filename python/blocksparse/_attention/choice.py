@@ -1,0 +1,161 @@
+"""Chooses the blocks of a `TopKBlocks`. Rust lists the candidates; it or plain torch then ranks them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._native import attention as native
+from .._runtime import as_capsule, empty
+from .call import Call, Signature
+from .layouts import checked_offsets, fixed_blocks, on_host, parse, tokens_of
+from .means import BlockMeans
+from .modes import full_precision, is_traced, is_transformed
+
+# The most scores, or gathered keys, that the torch kernel holds at once.
+_ELEMENTS = 1 << 22
+
+_SIGNATURE = Signature(
+    "q k key_mask document_ids q_offsets kv_offsets document_starts q_offset kv_offset patterns least_distance "
+    "most_distance backend block_size per_document held"
+)
+
+
+def choose(
+    call: Call, block_size: int, count: int, *, means: BlockMeans | None = None, with_fixed: bool = False
+) -> Tensor:
+    """`[B, H, Tq, places]`: each query's `count` best blocks outside the call's pattern, or -1.
+
+    `with_fixed` puts the pattern's own blocks before them.
+    """
+    call = call._replace(q=call.q.detach(), k=call.k.detach(), block_size=block_size)
+    tensors = call.q, call.k, call.key_mask, call.document_ids, call.q_offsets, call.kv_offsets
+    if is_traced(tensors) or is_transformed(tensors[:2]):
+        chosen: Tensor = torch.ops.blocksparse.choose_blocks(*_SIGNATURE.arguments(call), count, with_fixed)
+    else:
+        chosen = _choose(call, count, with_fixed, means)
+    return chosen.transpose(1, 2)
+
+
+def _places(call: Call, count: int) -> int:
+    """`count`, unless there are far fewer blocks. A small one makes no condition on a symbolic length."""
+    keys = call.k.shape[2]
+    return count if count <= 64 else torch.sym_min(count, keys if call.held else keys // call.block_size + 2)
+
+
+def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = None) -> Tensor:
+    """`[B, Tq, H, places]`."""
+    q, k = call.q, call.k
+    batch, heads, queries, width = q.shape
+    shape = batch, queries, heads, _places(call, count)
+    if not batch * heads * queries:
+        return q.new_empty(shape, dtype=torch.int64)
+    offsets = checked_offsets(call)
+    tokens = tokens_of(call, offsets)
+    candidates = native.Candidates(tokens, parse(call.patterns[0]), on_host(call.key_mask))
+    is_native = call.backend != "torch" and q.is_cpu
+    if is_native and kept is None:
+        means = empty((batch, k.shape[1], candidates.count(), width), call.dtype)
+        candidates.write_means(as_capsule(k), None, as_capsule(means))
+    else:
+        blocks = np.empty((batch, candidates.count(), 3), np.int64)
+        candidates.write_blocks(blocks.__dlpack__())
+        fill = functools.partial(_fill_natively if is_native else _fill_in_torch, call, candidates, blocks)
+        first_new = min(q_offset - kv_offset for q_offset, kv_offset in offsets)
+        means = (kept or BlockMeans()).updated(blocks, first_new, k, call.dtype, fill)
+    if is_native:
+        chosen = empty(shape, torch.int64)
+        candidates.choose(as_capsule(q.to(call.dtype)), as_capsule(means), as_capsule(chosen))
+    else:
+        with full_precision(q.device):
+            chosen = _rank_in_torch(call, candidates, blocks, means, shape[3])
+    if with_fixed:
+        fixed = fixed_blocks(call, tokens)[:, :, None].expand(batch, -1, heads, -1)
+        chosen = torch.cat([fixed, chosen], 3)
+    return chosen
+
+
+def _fill_natively(
+    call: Call, candidates: native.Candidates, _: object, means: Tensor, is_missing: NDArray[np.bool_]
+) -> None:
+    candidates.write_means(as_capsule(call.k), is_missing.__dlpack__(), as_capsule(means))
+
+
+def _fill_in_torch(
+    call: Call,
+    candidates: native.Candidates,
+    blocks: NDArray[np.int64],
+    means: Tensor,
+    is_missing: NDArray[np.bool_],
+) -> None:
+    """Gathers and sums, since adding by index has no fixed order on a GPU."""
+    _, heads, keys, width = call.k.shape
+    pairs, most = np.argwhere(is_missing & (blocks[..., 0] >= 0)), min(call.block_size, keys)
+    step = max(1, _ELEMENTS // max(most * heads * width, 1))
+    for start in range(0, len(pairs), step):
+        some = np.ascontiguousarray(pairs[start : start + step], np.int64)
+        table = np.empty((len(some), most), np.int64)
+        candidates.write_slots(some.__dlpack__(), table.__dlpack__())
+        (batch, candidate), slots = (torch.from_numpy(x).to(means.device) for x in (some.T, table))
+        is_key = (slots >= 0)[:, :, None, None]
+        gathered = call.k[batch[:, None], :, slots.clamp(min=0)].to(means.dtype).where(is_key, 0)
+        means[batch, :, candidate] = gathered.sum(1) / is_key.sum(1)
+
+
+def _rank_in_torch(
+    call: Call, candidates: native.Candidates, blocks: NDArray[np.int64], means: Tensor, places: int
+) -> Tensor:
+    (batch, heads, queries, _), count = call.q.shape, blocks.shape[1]
+    chosen = call.q.new_full((batch, queries, heads, places), -1, dtype=torch.int64)
+    numbers = torch.from_numpy(blocks[:, None, None, :, 0]).to(means.device)
+    step = max(1, _ELEMENTS // max(batch * heads * count, 1))
+    for start in range(0, queries if count else 0, step):
+        q = call.q[:, :, start : start + step].to(means.dtype)
+        is_eligible = np.empty((batch, q.shape[2], count), dtype=bool)
+        candidates.write_eligible(start, is_eligible.__dlpack__())
+        scores = (q.unflatten(1, (means.shape[1], -1)) @ means[:, :, None].mT).flatten(1, 2)
+        # As in Rust, NaN is the largest score, and minus infinity is left to mark what cannot be chosen.
+        scores = scores.nan_to_num(nan=torch.inf, posinf=torch.inf)
+        scores = scores.where(torch.from_numpy(is_eligible).to(means.device)[:, None], -torch.inf)
+        best, order = (x[..., :places] for x in scores.sort(dim=3, descending=True, stable=True))
+        found = numbers.take_along_dim(order, 3).where(best != -torch.inf, -1)
+        chosen[:, start : start + step, :, : found.shape[3]] = found.transpose(1, 2)
+    return chosen
+
+
+def _fake(*arguments: Any) -> Tensor:
+    call, (count, with_fixed) = _SIGNATURE.call(arguments), arguments[-2:]
+    places = torch.library.get_ctx().new_dynamic_size() if with_fixed else _places(call, count)
+    batch, heads, queries, _ = call.q.shape
+    return call.q.new_empty((batch, queries, heads, places), dtype=torch.int64)
+
+
+def _batched(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    results = [
+        torch.ops.blocksparse.choose_blocks(
+            *(
+                x.select(axis, index) if isinstance(axis, int) else x
+                for x, axis in zip(arguments, axes, strict=True)
+            )
+        )
+        for index in range(info.batch_size)
+    ]
+    most = max(chosen.shape[3] for chosen in results)
+    return torch.stack([torch.nn.functional.pad(x, (0, most - x.shape[3]), value=-1) for x in results]), 0
+
+
+_library = torch.library.Library("blocksparse", "FRAGMENT")
+_library.define(
+    f"choose_blocks({_SIGNATURE.schema}, int count, bool with_fixed) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+)
+_library.impl(
+    "choose_blocks",
+    lambda *arguments: _choose(_SIGNATURE.call(arguments), *arguments[-2:]),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake("blocksparse::choose_blocks", _fake, lib=_library)
+torch.library.register_vmap("blocksparse::choose_blocks", _batched, lib=_library)

@@ -1,0 +1,173 @@
+//! Choosing each query's best blocks: those whose mean key has the largest product with the query.
+
+mod best;
+mod candidates;
+
+use std::ops::Range;
+
+use blocksparse_simd::memory::Grow;
+use blocksparse_simd::{
+    AlignedVec, Executor, InstructionSet, Matrix, MatrixMut, Packed, Real, Write, copy_matrix, dispatch,
+    for_each, matmul_packed,
+};
+
+use best::Best;
+pub use candidates::{Candidates, fixed_blocks};
+
+use crate::rows::add;
+use crate::schedule::take;
+use crate::{Error, Keys, TILE_QUERIES, Tensor};
+
+/// Keys are summed this many at a time, which bounds both the buffer and the rounding error.
+const SUMMED_KEYS: usize = 128;
+
+/// Fills `means`, `[batch, key head, candidate, width]`, at the candidates that `wanted`, `[batch, candidate]`, marks.
+pub fn find_means<T: Real>(
+    candidates: &Candidates,
+    k: &Keys<'_, T>,
+    wanted: Option<&[u8]>,
+    means: &mut [T],
+    executor: &dyn Executor,
+) {
+    let ([_, heads, _, width], count) = (k.shape(), candidates.most());
+    let planes = means.chunks_exact_mut((count * width).max(1)).enumerate();
+    let state = || (AlignedVec::default(), AlignedVec::default());
+    for_each(executor, planes, state, |(gathered, partial), (plane, means)| {
+        let (batch, row) = (plane / heads, candidates.row(plane / heads));
+        for (index, (block, mean)) in row.blocks.iter().zip(means.chunks_exact_mut(width)).enumerate() {
+            if wanted.is_some_and(|wanted| wanted[batch * count + index] == 0) {
+                continue;
+            }
+            executor.stop_if_interrupted();
+            mean.fill(T::ZERO);
+            let mut total = 0;
+            for run in row.runs_of(block) {
+                for start in run.clone().step_by(SUMMED_KEYS) {
+                    let slots = start..run.end.min(start + SUMMED_KEYS);
+                    total += slots.len();
+                    add_rows(k.fetch(batch, plane % heads, &[slots], gathered), mean, partial);
+                }
+            }
+            mean.iter_mut().for_each(|sum| *sum /= T::from_f64(total as f64));
+        }
+    });
+}
+
+fn add_rows<T: Real>(rows: Matrix<'_, T>, sums: &mut [T], partial: &mut AlignedVec<T>) {
+    let partial = partial.reuse(sums.len());
+    partial.fill(T::ZERO);
+    dispatch!(_simd => {
+        for row in 0..rows.shape()[0] {
+            if rows.has_dense_rows() {
+                add(partial, rows.row(row));
+            } else {
+                partial.iter_mut().enumerate().for_each(|(col, sum)| *sum += rows.get(row, col));
+            }
+        }
+        add(sums, partial);
+    });
+}
+
+/// Fills `chosen`, `[batch, query, head, places]`, with each query's best blocks and then -1.
+///
+/// A product is computed in the same way whatever the query's neighbours, so that a sequence gets the same blocks
+/// whole and token by token.
+pub fn choose<T: Real>(
+    candidates: &Candidates,
+    q: &Tensor<'_, T>,
+    means: &Tensor<'_, T>,
+    places: usize,
+    mut chosen: &mut [i64],
+    executor: &dyn Executor,
+) -> Result<(), Error> {
+    let [batches, heads, queries, _] = q.shape;
+    let mut tiles = Vec::new();
+    for batch in 0..batches {
+        let sequence = &candidates.row(batch).sequence;
+        take(&mut chosen, sequence.padding() * heads * places).fill(-1);
+        assert!(sequence.queries == queries);
+        for segment in sequence.segments() {
+            for first in segment.queries.clone().step_by(TILE_QUERIES) {
+                let mut part = segment.clone();
+                part.queries = first..segment.queries.end.min(first + TILE_QUERIES);
+                let chosen = take(&mut chosen, part.queries.len() * heads * places);
+                tiles.add((batch, part, chosen, Ok(())));
+            }
+        }
+    }
+    // Under causality the last queries have the most blocks to choose from.
+    for_each(executor, tiles.iter_mut().rev(), Chooser::new, |chooser, (batch, segment, chosen, outcome)| {
+        let row = candidates.row(*batch);
+        *outcome = row.eligible(candidates.fixed(), segment, &mut chooser.eligible).map(|blocks| {
+            for head in 0..heads {
+                executor.stop_if_interrupted();
+                let means = means.plane(*batch, head / (heads / means.shape[1])).slice_rows(blocks.clone());
+                chooser.rank(q.plane(*batch, head).slice_rows(segment.queries.clone()), means, places);
+                for lane in 0..segment.queries.len() {
+                    let chosen = &mut chosen[(lane * heads + head) * places..][..places];
+                    chosen.fill(-1);
+                    for (place, index) in chosen.iter_mut().zip(chooser.best.of_lane(lane)) {
+                        *place = row.blocks[blocks.start + index].number as i64;
+                    }
+                }
+            }
+        });
+    });
+    tiles.into_iter().try_for_each(|(.., outcome)| outcome)
+}
+
+struct Chooser<T> {
+    set: InstructionSet,
+    /// For each block of a tile's range, the lanes that may choose it.
+    eligible: Vec<u64>,
+    padded: AlignedVec<T>,
+    queries: Packed<T>,
+    scores: AlignedVec<T>,
+    best: Best<T>,
+}
+
+impl<T: Real> Chooser<T> {
+    fn new() -> Self {
+        let (set, [padded, scores]) = (InstructionSet::current(), Default::default());
+        Self { set, eligible: Vec::new(), padded, queries: Packed::default(), scores, best: Best::default() }
+    }
+
+    fn rank(&mut self, queries: Matrix<'_, T>, means: Matrix<'_, T>, places: usize) {
+        let ([len, width], blocks) = (queries.shape(), means.shape()[0]);
+        let lanes = len.next_multiple_of(self.set.lanes::<T>());
+        if lanes == len {
+            self.queries.repack(queries.transposed());
+        } else {
+            let padded = self.padded.reuse(lanes * width);
+            padded[len * width..].fill(T::ZERO);
+            dispatch!(self.set, simd => copy_matrix(simd, queries, MatrixMut::row_major(padded, [len, width])));
+            self.queries.repack(Matrix::row_major(padded, [lanes, width]).transposed());
+        }
+        let scores = self.scores.reuse(blocks * lanes);
+        matmul_packed(means, &self.queries, MatrixMut::row_major(scores, [blocks, lanes]), Write::Overwrite);
+        self.best.find(self.set, scores, len, &self.eligible, places);
+    }
+}
+
+/// For the torch kernel: which of `queries` may choose which candidate, as `[query, candidate]`.
+pub fn paint_eligible(
+    candidates: &Candidates,
+    batch: usize,
+    queries: Range<usize>,
+    table: &mut [u8],
+) -> Result<(), Error> {
+    let (row, count, mut eligible) = (candidates.row(batch), candidates.most(), Vec::new());
+    table.fill(0);
+    let mut first = queries.start.max(row.sequence.padding());
+    while first < queries.end {
+        let mut segment = row.sequence.segment(first);
+        segment.queries.end = segment.queries.end.min(queries.end).min(first + TILE_QUERIES);
+        let blocks = row.eligible(candidates.fixed(), &segment, &mut eligible)?;
+        for (lane, query) in segment.queries.clone().enumerate() {
+            let flags = &mut table[(query - queries.start) * count..][blocks.clone()];
+            flags.iter_mut().zip(&eligible).for_each(|(flag, lanes)| *flag = (lanes >> lane & 1) as u8);
+        }
+        first = segment.queries.end;
+    }
+    Ok(())
+}
