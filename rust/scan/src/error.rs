@@ -1,8 +1,12 @@
 /// Why a program was refused, or stopped.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("invalid program: {0}")]
+    /// A bug in whatever made the program.
+    #[error("internal error in blocksparse: invalid program: {0}")]
     Program(String),
+    /// The program is sound, but larger than the engine takes.
+    #[error("{0}")]
+    Limit(String),
     #[error("the arrays do not fit the program: {0}")]
     Arguments(String),
     /// The data made an operation fail, as it would in torch.
@@ -10,8 +14,9 @@ pub enum Error {
     Fault(&'static str),
     #[error("cannot allocate {0} bytes")]
     Memory(usize),
-    #[error("interrupted")]
-    Interrupted,
+    /// The function behind a call-out failed, and has kept the reason.
+    #[error("a call-out failed")]
+    CallOut,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -29,6 +29,7 @@ mod cpu;
 mod error;
 mod ir;
 
-pub use cpu::{Arguments, Array, ArrayMut, Plan, Segments};
+pub use analysis::linear::linear_groups;
+pub use cpu::{Arguments, Array, ArrayMut, CallOut, KernelCounts, Plan, Segments};
 pub use error::Error;
-pub use ir::{DType, Program};
+pub use ir::{DType, Op, Program};

@@ -30,7 +30,7 @@ class MemoryPlan:
 
 def _multiplies_by_weights(node: Node, varying: set[int]) -> bool:
     return any(
-        write.op[0] == "dot"
+        write.op.name == "dot"
         and any(read not in varying and 0 in access.strides for read, access in write.reads)
         for write in node.writes
     )
@@ -39,9 +39,9 @@ def _multiplies_by_weights(node: Node, varying: set[int]) -> bool:
 def _is_extremum(graph: Graph, index: int) -> bool:
     """Its backward finds it among its operand's elements by equality, so both must come from one computation."""
     op = graph.nodes[index].only_op()
-    if op is not None and op[0] == "map" and op[1] in ("copy", "round_half", "round_bfloat"):
+    if op is not None and op.name == "map" and op.function in ("copy", "round_half", "round_bfloat"):
         return _is_extremum(graph, graph.nodes[index].operands()[0])
-    return op is not None and op[0] == "fold" and dict(op[1])["fold"] in ("max", "min")
+    return op is not None and op.name == "fold" and op.function in ("max", "min")
 
 
 def _costly_nodes(graph: Graph, live: set[int], varying: set[int]) -> set[int]:
@@ -50,9 +50,9 @@ def _costly_nodes(graph: Graph, live: set[int], varying: set[int]) -> set[int]:
     costly: set[int] = set()
     for index in sorted(live & varying):
         node = graph.nodes[index]
-        work = sum(math.prod(write.domain) for write in node.writes if write.op[0] in ("dot", "fold"))
+        work = sum(math.prod(write.domain) for write in node.writes if write.op.name in ("dot", "fold"))
         worth = _WORTH_OF_PRODUCT if _multiplies_by_weights(node, varying) else _WORTH_OF_FOLD
-        inherits = (node.only_op() or "?")[0] == "map" and any(
+        inherits = getattr(node.only_op(), "name", None) == "map" and any(
             each in costly and readers[each] == 1 and graph.nodes[each].size == node.size
             for each in node.operands()
         )

@@ -77,7 +77,7 @@ def _program(
     )
     try:
         plan = Plan(text)
-    except ValueError as error:
+    except OverflowError as error:
         raise Declined(str(error)) from error
     inputs = [{index: node for index, (node, _) in group.items()} for group in (carries, replayed)]
     return Program(plan, *(_ports(graph, nodes) for nodes in (*inputs, slices, constants, stacks, sums)))

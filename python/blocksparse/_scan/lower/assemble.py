@@ -13,7 +13,7 @@ from .value import COPY, Value, broadcast_shape
 # Picks out a region of a new node, given the view of all of it.
 Region = Callable[[Value], Value]
 
-ADD_PRODUCT: Op = ("dot", (("onto", True),))
+ADD_PRODUCT = Op.dot(onto=True)
 
 
 def elements(shape: Sequence[int], access: Access) -> NDArray[Any]:
@@ -107,7 +107,7 @@ def take(source: Value, axis: int, index: Value) -> Value:
         return source.constant(0, index.shape)
     table = _with_core_axis(source, axis % source.ndim, index.shape)
     reads = [table, index.to("i64").unsqueeze(-1).expand(table.shape)]
-    return source.compute(("gather", None), table.shape, reads, index.shape, (*dense_strides(index.shape), 0))
+    return source.compute(Op.gather(), table.shape, reads, index.shape, (*dense_strides(index.shape), 0))
 
 
 def put(background: Value, axis: int, index: Value, source: Value, *, add: bool) -> Value:
@@ -116,4 +116,4 @@ def put(background: Value, axis: int, index: Value, source: Value, *, add: bool)
     operands = [
         each.unsqueeze(-1) for each in (source.to(background.kind).expand(index.shape), index.to("i64"))
     ]
-    return overlay(background, [write(("scatter", (("onto", add),)), region, *operands)])
+    return overlay(background, [write(Op.scatter(onto=add), region, *operands)])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import Declined
-from .graph import Graph
+from .graph import Graph, Op
 from .value import Value
 
 STORED_AS = {"f32": torch.float32, "f64": torch.float64, "i64": torch.int64}
@@ -31,7 +31,7 @@ def narrowed(value: Value, dtype: torch.dtype) -> Value:
     """A result of the right kind, rounded or wrapped as a tensor of `dtype` would hold it."""
     if dtype == torch.bool:
         return value.ne(0)
-    if dtype in _ROUNDINGS and value.graph.nodes[value.node].only_op() != ("map", _ROUNDINGS[dtype]):
+    if dtype in _ROUNDINGS and value.graph.nodes[value.node].only_op() != Op.map(_ROUNDINGS[dtype]):
         return value.map(_ROUNDINGS[dtype])
     if dtype == torch.uint8:
         return value.map("and", 255)

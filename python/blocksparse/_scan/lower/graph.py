@@ -1,17 +1,18 @@
 """The engine's program as it is being built: flat buffers, each filled by strided writes.
 
-`rust/scan/src/program` defines what the nodes and operations mean.
+`rust/scan/src/ir` defines what the nodes and operations mean.
 """
 
 import json
 import math
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ..._native.scan import Op as Op
+
 Shape = tuple[int, ...]
-# The name of a variant of Rust's `Op`, and its contents.
-Op = tuple[str, Any]
 
 
 class Access(NamedTuple):
@@ -46,6 +47,11 @@ class Node(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
+    return _dense_strides(tuple(shape))
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: Shape) -> Shape:
     return tuple(0 if extent == 1 else math.prod(shape[axis + 1 :]) for axis, extent in enumerate(shape))
 
 
@@ -64,9 +70,37 @@ def literal_number(kind: str, bits: int) -> float:
     return number
 
 
+@lru_cache(maxsize=1024)
 def _op_json(op: Op) -> Any:
-    name, contents = op
-    return name if contents is None else {name: dict(contents) if isinstance(contents, tuple) else contents}
+    return json.loads(op.json)
+
+
+def _access_json(access: Access) -> dict[str, Any]:
+    return {"offset": access.offset, "strides": access.strides}
+
+
+def _node_json(node: Node, number: Callable[[int], int]) -> dict[str, Any]:
+    def write_json(write: Write) -> dict[str, Any]:
+        reads = [{"node": number(node), "access": _access_json(access)} for node, access in write.reads]
+        return {
+            "op": _op_json(write.op),
+            "domain": write.domain,
+            "reads": reads,
+            "place": _access_json(write.place),
+        }
+
+    return node._asdict() | {"writes": list(map(write_json, node.writes))}
+
+
+def _node_from_json(fields: dict[str, Any]) -> Node:
+    def access(fields: dict[str, Any]) -> Access:
+        return Access(fields["offset"], tuple(fields["strides"]))
+
+    def write(fields: dict[str, Any]) -> Write:
+        reads = tuple((read["node"], access(read["access"])) for read in fields["reads"])
+        return Write(Op(json.dumps(fields["op"])), tuple(fields["domain"]), reads, access(fields["place"]))
+
+    return Node(**fields | {"shape": tuple(fields["shape"]), "writes": tuple(map(write, fields["writes"]))})
 
 
 class Graph:
@@ -81,10 +115,13 @@ class Graph:
         self._known: dict[Node, int] = {}
 
     def add(self, node: Node) -> int:
-        if node not in self._known:
-            self._known[node] = len(self.nodes)
+        for write in node.writes:
+            if write.op.arity not in (None, len(write.reads)):
+                raise ValueError(f"{write.op} takes {write.op.arity} operands, not {len(write.reads)}")
+        index = self._known.setdefault(node, len(self.nodes))
+        if index == len(self.nodes):
             self.nodes.append(node)
-        return self._known[node]
+        return index
 
     def add_input(self, kind: str, shape: Sequence[int]) -> int:
         self.nodes.append(Node(kind, tuple(shape)))
@@ -93,9 +130,13 @@ class Graph:
     def ancestors(self, roots: Iterable[int], given: Collection[int] = ()) -> set[int]:
         """`roots` and all that they are computed from, stopping at the nodes that are `given`."""
         found = set(roots)
-        for index in reversed(range(len(self.nodes))):
-            if index in found and index not in given:
-                found.update(self.nodes[index].operands())
+        waiting = list(found)
+        while waiting:
+            index = waiting.pop()
+            if index not in given:
+                new = set(self.nodes[index].operands()) - found
+                found |= new
+                waiting += new
         return found
 
     def descendants(self, sources: Iterable[int]) -> set[int]:
@@ -113,33 +154,41 @@ class Graph:
         constants: Sequence[int],
         stacks: Sequence[int],
         sums: Sequence[int],
+        goes_on: int | None = None,
     ) -> str:
         """The program with these ports. A slice may be a computed node, which is then taken as given."""
         carried = [end for node, following, _ in carries for end in (node, following)]
         given = set(slices)
-        order = sorted(self.ancestors([*carried, *slices, *constants, *stacks, *sums], given))
+        stops = [] if goes_on is None else [goes_on]
+        order = sorted(self.ancestors([*carried, *slices, *constants, *stacks, *sums, *stops], given))
         number = {index: position for position, index in enumerate(order)}
 
-        def write_json(write: Write) -> dict[str, Any]:
-            reads = [{"node": number[node], "access": access._asdict()} for node, access in write.reads]
-            return {
-                "op": _op_json(write.op),
-                "domain": write.domain,
-                "reads": reads,
-                "place": write.place._asdict(),
-            }
-
-        def node_json(index: int) -> dict[str, Any]:
-            node = self.nodes[index]
-            return node._asdict() | {"writes": [] if index in given else list(map(write_json, node.writes))}
-
+        nodes = [
+            self.nodes[index]._replace(writes=()) if index in given else self.nodes[index] for index in order
+        ]
         ports = {"slices": slices, "constants": constants, "stacks": stacks, "sums": sums}
         return json.dumps(
             {
-                "nodes": list(map(node_json, order)),
+                "nodes": [_node_json(node, number.__getitem__) for node in nodes],
+                "goes_on": None if goes_on is None else number[goes_on],
                 "carries": [
                     {"node": number[a], "next": number[b], "replayed": flag} for a, b, flag in carries
                 ],
                 **{name: [number[index] for index in indices] for name, indices in ports.items()},
             }
         )
+
+    def dumps(self) -> str:
+        """The whole graph as JSON text, with every node at its index."""
+        nodes = [_node_json(node, int) for node in self.nodes]
+        return json.dumps({"truth_kind": self.truth_kind, "failures": self.failures, "nodes": nodes})
+
+    @staticmethod
+    def loads(text: str) -> "Graph":
+        fields = json.loads(text)
+        graph = Graph(fields["truth_kind"])
+        graph.nodes, graph.failures = list(map(_node_from_json, fields["nodes"])), fields["failures"]
+        graph._known = {
+            node: index for index, node in enumerate(graph.nodes) if node.writes or node.literal is not None
+        }
+        return graph

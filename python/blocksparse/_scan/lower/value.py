@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import zip_longest
 
 import torch
 
 from .graph import Access, Graph, Node, Op, Shape, Write, dense_strides, literal_bits, literal_number
 
-COPY: Op = ("map", "copy")
-_MUL: Op = ("map", "mul")
+_map_op = cache(Op.map)
+COPY = Op.map("copy")
+_MUL = Op.map("mul")
 _IDENTITIES = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
@@ -189,7 +190,7 @@ class Value:
             return self
         if self.number is not None and abs(self.number) < 2**63:
             return replace(Value.literal(self.graph, kind, self.number, self.shape), dtype=self.dtype)
-        return replace(self._pointwise(("cast", None), [self], kind), dtype=self.dtype)
+        return replace(self._pointwise(Op.cast(), [self], kind), dtype=self.dtype)
 
     def _operand(self, other: Value | float) -> Value:
         return other.to(self.kind) if isinstance(other, Value) else self.constant(other)
@@ -204,7 +205,7 @@ class Value:
                 return self.expand(shape)
             if self.number == neutral and name in ("add", "mul"):
                 return operands[1].expand(shape)
-        return self._pointwise(("map", name), operands, self.kind)
+        return self._pointwise(_map_op(name), operands, self.kind)
 
     def fold(self, name: str, axes: Iterable[int], keepdim: bool = True) -> Value:
         folded = {axis % self.ndim for axis in axes} if self.ndim else set()
@@ -219,9 +220,9 @@ class Value:
                 Value(self.graph, at, self.shape, strides, offset)
                 for at, (offset, strides) in node.writes[0].reads
             ]
-            result = self.compute(("dot", (("onto", False),)), self.shape, factors, shape)
+            result = self.compute(Op.dot(), self.shape, factors, shape)
         else:
-            result = self.compute(("fold", (("fold", name), ("onto", False))), self.shape, [self], shape)
+            result = self.compute(Op.fold(name), self.shape, [self], shape)
         return (
             result if keepdim else result.reshape([n for axis, n in enumerate(shape) if axis not in folded])
         )
@@ -288,9 +289,7 @@ def dot(a: Value, b: Value, axes: Sequence[int], keepdim: bool = True) -> Value:
     shape = tuple(1 if axis in folded else extent for axis, extent in enumerate(domain))
     if 0 in domain or shape == domain:
         return (a * b).fold("sum", axes, keepdim)
-    result = a.compute(
-        ("dot", (("onto", False),)), domain, [a.expand(domain), b.to(a.kind).expand(domain)], shape
-    )
+    result = a.compute(Op.dot(), domain, [a.expand(domain), b.to(a.kind).expand(domain)], shape)
     return result if keepdim else result.reshape([n for axis, n in enumerate(shape) if axis not in folded])
 
 
@@ -310,4 +309,11 @@ def running(value: Value, name: str, axis: int) -> Value:
     last = value.movedim(axis, -1)
     order = [at for at in range(value.ndim) if at != axis % value.ndim] + [axis]
     place = tuple(dense_strides(value.shape)[at] for at in order)
-    return value.compute(("running", name), last.shape, [last], value.shape, place)
+    return value.compute(Op.running(name), last.shape, [last], value.shape, place)
+
+
+def call_out(graph: Graph, index: int, operands: Sequence[Value], kind: str, shape: Sequence[int]) -> Value:
+    """What the run's `call_out` function returns for `index` and the operands."""
+    whole = Access(0, ())
+    write = Write(Op.call_out(index), (), tuple((operand.as_node(), whole) for operand in operands), whole)
+    return Value.of(graph, graph.add(Node(kind, tuple(shape), (write,))))

@@ -266,5 +266,5 @@ pub fn fuse(graph: &Staged) -> Vec<(Stage, Instruction)> {
         instruction.drop_stores(|operand| !is_loaded[operand.node]);
         (stage, instruction)
     };
-    fuser.drafts.into_iter().map(finish).collect()
+    fuser.drafts.into_iter().map(finish).filter(|(_, instruction)| !instruction.operands.is_empty()).collect()
 }

@@ -19,6 +19,22 @@ pub struct Outer {
     pub sums: Vec<NodeId>,
 }
 
+impl Outer {
+    /// The same ports on other `nodes`, among which each of its own is at `moved`. A new node takes the stage of
+    /// the next old one.
+    pub fn renumbered(&self, nodes: Vec<Node>, moved: &[NodeId]) -> Self {
+        let mut stages = Vec::new();
+        moved.iter().zip(&self.stages).for_each(|(&id, &stage)| stages.resize(id + 1, stage));
+        Self {
+            nodes,
+            stages,
+            constants: self.constants.iter().map(|id| id.map(|id| moved[id])).collect(),
+            totals: self.totals.iter().map(|&id| moved[id]).collect(),
+            sums: self.sums.iter().map(|&id| moved[id]).collect(),
+        }
+    }
+}
+
 /// What runs at every step. Each `next` and each total is a computed node that has no other role.
 #[derive(Clone, Default)]
 pub struct Body {
@@ -29,13 +45,36 @@ pub struct Body {
     pub stacks: Vec<NodeId>,
     /// Nodes that start at zero and are only ever added to. Nothing in the body reads them.
     pub totals: Vec<NodeId>,
+    /// A computed node with no other role. The loop ends after a step at which it is all zero.
+    pub goes_on: Option<NodeId>,
 }
 
 impl Body {
     /// The nodes that meet memory outside a tile.
     pub fn ports(&self) -> impl Iterator<Item = NodeId> {
         let carried = self.carries.iter().flat_map(|carry| [carry.node, carry.next]);
-        carried.chain(self.slices.iter().flatten().chain(&self.stacks).chain(&self.totals).copied())
+        carried.chain(
+            self.slices
+                .iter()
+                .flatten()
+                .chain(&self.stacks)
+                .chain(&self.totals)
+                .chain(&self.goes_on)
+                .copied(),
+        )
+    }
+
+    /// The same ports on other `nodes`, among which each of its own is at `moved`.
+    pub fn renumbered(&self, nodes: Vec<Node>, moved: &[NodeId]) -> Self {
+        let carry = |carry: &Carry| Carry { node: moved[carry.node], next: moved[carry.next], ..*carry };
+        Self {
+            nodes,
+            carries: self.carries.iter().map(carry).collect(),
+            slices: self.slices.iter().map(|id| id.map(|id| moved[id])).collect(),
+            stacks: self.stacks.iter().map(|&id| moved[id]).collect(),
+            totals: self.totals.iter().map(|&id| moved[id]).collect(),
+            goes_on: self.goes_on.map(|id| moved[id]),
+        }
     }
 }
 
@@ -63,21 +102,7 @@ impl Analysis<'_> {
 
     /// The operands that must be summed to give the sum of `write`, if it is linear in them.
     fn linear_operands(&self, statement: &Statement) -> Option<Vec<usize>> {
-        let varies = |position: usize| self.varies[statement.reads[position].node];
-        let mut linear = match statement.op {
-            Op::Elementwise(Elementwise::Copy | Elementwise::Neg)
-            | Op::Reduce { fold: Reduction::Sum, .. }
-            | Op::Running(Reduction::Sum) => {
-                vec![0]
-            }
-            Op::Elementwise(Elementwise::Add | Elementwise::Sub) => vec![0, 1],
-            Op::Elementwise(Elementwise::Mul) | Op::Dot { .. } if !(varies(0) && varies(1)) => {
-                vec![usize::from(varies(1))]
-            }
-            Op::Elementwise(Elementwise::Div) | Op::Gather | Op::Scatter { .. } if !varies(1) => vec![0],
-            Op::Elementwise(Elementwise::Select) if !varies(0) => vec![1, 2],
-            _ => return None,
-        };
+        let mut linear = statement.linear_operands(|node| self.varies[node])?;
         linear.retain(|&position| !self.is_zero(statement.reads[position].node));
         Some(linear)
     }
@@ -106,7 +131,7 @@ impl Analysis<'_> {
         let mut needed = vec![false; graph.nodes.len()];
         let mut summed = vec![Summed::Not; graph.nodes.len()];
         let carried = graph.carries.iter().flat_map(|carry| [carry.node, carry.next]);
-        carried.chain(graph.stacks.iter().copied()).for_each(|id| needed[id] = true);
+        carried.chain(graph.stacks.iter().chain(&graph.goes_on).copied()).for_each(|id| needed[id] = true);
         graph.sums.iter().for_each(|&id| summed[id] = Summed::Added);
         for (id, node) in graph.nodes.iter().enumerate().rev() {
             if summed[id] != Summed::Not && !needed[id] && self.varies[id] && !node.statements.is_empty() {
@@ -229,9 +254,10 @@ pub fn hoist(graph: &Graph) -> (Outer, Body) {
         };
     }
     let copy = |id: NodeId| Node::elementwise(Op::COPY, id, &graph.nodes[id]);
+    let mut taken = std::collections::HashSet::new();
     for carry in &graph.carries {
         let (node, mut next) = (halves.inside(carry.node), halves.inside(carry.next));
-        let is_taken = halves.body.carries.iter().any(|other| other.next == next);
+        let is_taken = !taken.insert(next);
         // The replay may need such a value too, and it cannot wait for the main loop.
         let is_ready_early = !carry.replayed && !follows_main[carry.next];
         if is_taken || is_ready_early || halves.body.nodes[next].statements.is_empty() {
@@ -243,6 +269,7 @@ pub fn hoist(graph: &Graph) -> (Outer, Body) {
         let stack = if analysis.varies[id] { halves.inside(id) } else { halves.push_body(copy(id)) };
         halves.body.stacks.push(stack);
     }
+    halves.body.goes_on = graph.goes_on.map(|id| halves.push_body(copy(id)));
     let Halves { mut outer, mut body, value_outside, value_inside, sum } = halves;
     body.slices = graph.slices.iter().map(|&id| value_inside[id]).collect();
     outer.constants = graph.constants.iter().map(|&id| value_outside[id]).collect();

@@ -34,13 +34,15 @@ impl Split {
         Self { count: 1, strides: vec![None; body.nodes.len()], axes }
     }
 
-    /// Every way to split along an axis of the largest state, outermost first.
+    /// Every way to split along an axis of the largest state, outermost first. A call-out needs all rows at once.
     pub fn candidates(body: &Body) -> Vec<Self> {
         let mut states: Vec<NodeId> = body.carries.iter().map(|carry| carry.node).collect();
         states.sort_by_key(|&id| std::cmp::Reverse(body.nodes[id].len()));
         states.extend(&body.stacks);
         states.retain(|&id| body.nodes[id].len() > 1);
-        let Some(&first) = states.first() else { return Vec::new() };
+        let Some(&first) = states.first().filter(|_| !body.nodes.iter().any(Node::calls_out)) else {
+            return Vec::new();
+        };
         let along = |(axis, &count): (usize, &usize)| {
             let mut split =
                 (count > 1).then(|| Self { count, ..Self::none(body) })?.spread(body, first, axis)?;

@@ -6,7 +6,7 @@
 use super::hoist::Body;
 use super::instruction::axes_of;
 use crate::ir::access::{Axis, coalesce};
-use crate::ir::{DType, Node, NodeId, Op, Statement, descendants};
+use crate::ir::{DType, Node, NodeId, Op, Statement, ancestors, descendants};
 
 /// In the order that they run. `Prepare` to `Collect` are repeated for each chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -76,24 +76,40 @@ fn mark_ancestors(nodes: &[Node], marks: &mut [bool], passes: impl Fn(NodeId) ->
     }
 }
 
-/// For the carries of one direction: which nodes follow from them, and which lead to them.
-fn recurrence(body: &Body, replayed: bool) -> (Vec<bool>, Vec<bool>) {
+/// For the loop of one direction: which nodes follow from what must be in it, and which lead to that.
+fn recurrence(body: &Body, replayed: bool, pinned: impl Iterator<Item = NodeId>) -> (Vec<bool>, Vec<bool>) {
     let own = body.carries.iter().filter(|carry| carry.replayed == replayed);
-    let ends: Vec<NodeId> = own.flat_map(|carry| [carry.node, carry.next]).collect();
-    let mut leads: Vec<bool> = (0..body.nodes.len()).map(|id| ends.contains(&id)).collect();
-    mark_ancestors(&body.nodes, &mut leads, |_| true);
-    (descendants(&body.nodes, ends), leads)
+    let ends: Vec<NodeId> = own.flat_map(|carry| [carry.node, carry.next]).chain(pinned).collect();
+    (descendants(&body.nodes, ends.iter().copied()), ancestors(&body.nodes, ends))
+}
+
+/// The nodes that must run a step at a time: call-outs, and in a loop that may stop, whatever may fault.
+fn pinned(body: &Body) -> Vec<NodeId> {
+    let is_pinned = |node: &Node| {
+        let may_fault = node.statements.iter().any(|statement| statement.op.may_fault(node.dtype));
+        node.calls_out() || body.goes_on.is_some() && may_fault
+    };
+    (0..body.nodes.len()).filter(|&id| is_pinned(&body.nodes[id])).chain(body.goes_on).collect()
 }
 
 pub fn assign(body: &Body, prefers: PrefersProduct) -> Vec<Stage> {
-    let nodes = &body.nodes;
-    let (follows_replay, leads_replay) = recurrence(body, true);
-    let (follows_main, leads_main) = recurrence(body, false);
+    let (nodes, pinned) = (&body.nodes, pinned(body));
+    let (_, is_replayed) = recurrence(body, true, std::iter::empty());
+    let pinned_in =
+        |replay: bool| pinned.iter().copied().filter(|&id| is_replayed[id] == replay).collect::<Vec<_>>();
+    let (follows_replay, leads_replay) = recurrence(body, true, pinned_in(true).into_iter());
+    let (mut follows_main, leads_main) = recurrence(body, false, pinned_in(false).into_iter());
+    let mut is_total = vec![false; nodes.len()];
+    for &id in &body.totals {
+        is_total[id] = true;
+        // Ahead of the loop, it would count steps that never run.
+        follows_main[id] |= body.goes_on.is_some();
+    }
     let may_be_early = |id: NodeId| !(follows_main[id] || follows_replay[id] && leads_replay[id]);
     let may_be_late = |id: NodeId| follows_main[id] && !leads_main[id];
     let is_tiny = |id: NodeId| nodes[id].work() <= TINY;
     let gains_depth = |id: NodeId| {
-        let is_total = body.totals.contains(&id);
+        let is_total = is_total[id];
         nodes[id].statements.iter().any(|statement| {
             (is_total || statement.reads.iter().any(|read| nodes[read.node].outer.is_some()))
                 && is_product(nodes, id, statement, Stage::Derive, is_total, prefers)

@@ -1,6 +1,7 @@
 //! The checks that every later stage relies on.
 
 use super::{DType, Graph, Node, NodeId, Op, Statement};
+use crate::error::Error;
 use crate::ir::access::Access;
 
 const MOST_AXES: usize = 24;
@@ -15,9 +16,24 @@ fn require(holds: bool, problem: &str) -> Checked {
     if holds { Ok(()) } else { Err(problem.to_owned()) }
 }
 
-fn check_size(extents: &[usize], most: usize) -> Checked {
+fn check_size(what: &str, extents: &[usize], most: usize) -> Checked {
     let size = extents.iter().try_fold(1usize, |size, &extent| size.checked_mul(extent.max(1)));
-    require(extents.len() <= MOST_AXES && size.is_some_and(|size| size <= most), "it is too large")
+    if extents.len() > MOST_AXES || size.is_none_or(|size| size > most) {
+        return Err(format!(
+            "{what} of shape {extents:?} is past the limit of {most} points and {MOST_AXES} axes"
+        ));
+    }
+    Ok(())
+}
+
+fn check_limits(graph: &Graph) -> Checked {
+    if graph.nodes.len() > MOST_NODES {
+        return Err(format!("a step of {} values is past the limit of {MOST_NODES}", graph.nodes.len()));
+    }
+    graph.nodes.iter().try_for_each(|node| {
+        check_size("a value", &node.shape, MOST_ELEMENTS)?;
+        node.statements.iter().try_for_each(|each| check_size("an operation", &each.domain, MOST_POINTS))
+    })
 }
 
 /// Also clears the strides that have no effect, so that equal accesses compare equal.
@@ -34,9 +50,13 @@ fn check_access(access: &mut Access, domain: &[usize], len: usize) -> Checked {
 
 fn check_statement(statement: &mut Statement, dtype: DType, len: usize, earlier: &[Node]) -> Checked {
     let Statement { op, domain, reads, place } = statement;
-    check_size(domain, MOST_POINTS)?;
+    if let Op::CallOut(_) = op {
+        require(reads.iter().all(|read| read.node < earlier.len()), "it reads a later node")?;
+        let is_whole = domain.is_empty() && statement.accesses().all(|access| *access == Access::default());
+        return require(is_whole, "a call-out takes and gives whole nodes");
+    }
     require(!domain.contains(&0), "a write is empty")?;
-    require(reads.len() == op.arity(), "an operation has the wrong number of operands")?;
+    require(Some(reads.len()) == op.arity(), "an operation has the wrong number of operands")?;
     require(domain.len() >= op.core_axes(), "a domain lacks its core axes")?;
     check_access(place, domain, len)?;
     for (position, read) in reads.iter_mut().enumerate() {
@@ -77,7 +97,7 @@ fn check_ports(graph: &Graph) -> Checked {
         let has_value = is_port || node.literal.is_some() || !node.statements.is_empty() || node.len() == 0;
         require(has_value, "a node has no value")?;
     }
-    for &id in &graph.stacks {
+    for &id in graph.stacks.iter().chain(&graph.goes_on) {
         node(id)?;
     }
     for &id in &graph.sums {
@@ -87,14 +107,17 @@ fn check_ports(graph: &Graph) -> Checked {
         let (old, new) = (node(carry.node)?, node(carry.next)?);
         require(old.dtype == new.dtype && old.shape == new.shape, "a carry changes its kind or shape")?;
     }
+    let replays = graph.carries.iter().any(|carry| carry.replayed);
+    require(!replays || graph.goes_on.is_none(), "a program with a replay cannot stop early")?;
     let follows_main = graph.follows_main_carries();
     let is_tangled = graph.carries.iter().any(|carry| carry.replayed && follows_main[carry.next]);
     require(!is_tangled, "a replayed carry depends on one that runs the other way")
 }
 
 fn check_node(node: &mut Node, earlier: &[Node]) -> Checked {
-    check_size(&node.shape, MOST_ELEMENTS)?;
     let (dtype, len) = (node.dtype, node.len());
+    let has_call_out = node.statements.iter().any(|statement| matches!(statement.op, Op::CallOut(_)));
+    require(node.calls_out() || !has_call_out, "a call-out shares its node")?;
     if let Some(bits) = node.literal {
         let fits = dtype != DType::F32 || u32::try_from(bits).is_ok();
         require(fits && len == 1 && node.statements.is_empty(), "a literal must be one number of its kind")?;
@@ -102,11 +125,12 @@ fn check_node(node: &mut Node, earlier: &[Node]) -> Checked {
     node.statements.iter_mut().try_for_each(|statement| check_statement(statement, dtype, len, earlier))
 }
 
-pub fn check(graph: &mut Graph) -> Checked {
-    require(graph.nodes.len() <= MOST_NODES, "it has too many nodes")?;
+pub fn check(graph: &mut Graph) -> Result<(), Error> {
+    check_limits(graph).map_err(Error::Limit)?;
     for id in 0..graph.nodes.len() {
         let (earlier, rest) = graph.nodes.split_at_mut(id);
-        check_node(&mut rest[0], earlier).map_err(|problem| format!("node {id}: {problem}"))?;
+        check_node(&mut rest[0], earlier)
+            .map_err(|problem| Error::Program(format!("node {id}: {problem}")))?;
     }
-    check_ports(graph)
+    check_ports(graph).map_err(Error::Program)
 }

@@ -13,7 +13,7 @@ use crate::ir::access::{Access, volume};
 
 pub type NodeId = usize;
 
-/// How numbers are stored. Booleans are 0 and 1 of any kind, and narrower types are rounded after each operation.
+/// How numbers are stored. Booleans are 0 and 1 of any dtype, and narrower types are rounded after each operation.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 pub enum DType {
@@ -52,7 +52,7 @@ pub struct Statement {
     pub place: Access,
 }
 
-/// A flat buffer. One without writes is an input or a literal.
+/// A flat buffer. One without statements is an input or a literal.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Node {
     #[serde(rename = "kind")]
@@ -65,7 +65,7 @@ pub struct Node {
     /// Applied in order. They read earlier nodes only.
     #[serde(default, rename = "writes")]
     pub statements: Vec<Statement>,
-    /// Whether the writes touch different elements, so that their order is free.
+    /// Whether the statements touch different elements, so that their order is free.
     #[serde(default)]
     pub disjoint: bool,
     /// In a loop's body: the node outside the loop that this one stands for.
@@ -102,7 +102,11 @@ impl Node {
         self.statements.iter().flat_map(|statement| &statement.reads).map(|read| read.node)
     }
 
-    /// The number of points in all its writes: a rough measure of time.
+    pub fn calls_out(&self) -> bool {
+        matches!(self.statements[..], [Statement { op: Op::CallOut(_), .. }])
+    }
+
+    /// The number of points in all its statements: a rough measure of time.
     pub fn work(&self) -> usize {
         self.statements.iter().map(Statement::work).fold(0, usize::saturating_add)
     }
@@ -112,6 +116,29 @@ impl Statement {
     pub fn work(&self) -> usize {
         let is_lookup = matches!(self.op, Op::Gather | Op::Scatter { .. });
         volume(&self.domain[..self.domain.len() - usize::from(is_lookup)])
+    }
+
+    /// The place, then each read.
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        [&self.place].into_iter().chain(self.reads.iter().map(|read| &read.access))
+    }
+
+    /// The operands in which it is linear, if it is linear in all those that `varies` holds for.
+    pub fn linear_operands(&self, varies: impl Fn(NodeId) -> bool) -> Option<Vec<usize>> {
+        use Elementwise::{Add, Copy, Div, Mul, Neg, Select, Sub};
+        let varies = |position: usize| varies(self.reads[position].node);
+        Some(match self.op {
+            Op::Elementwise(Copy | Neg)
+            | Op::Reduce { fold: Reduction::Sum, .. }
+            | Op::Running(Reduction::Sum) => vec![0],
+            Op::Elementwise(Add | Sub) => vec![0, 1],
+            Op::Elementwise(Mul) | Op::Dot { .. } if !(varies(0) && varies(1)) => {
+                vec![usize::from(varies(1))]
+            }
+            Op::Elementwise(Div) | Op::Gather | Op::Scatter { .. } if !varies(1) => vec![0],
+            Op::Elementwise(Select) if !varies(0) => vec![1, 2],
+            _ => return None,
+        })
     }
 
     /// Drops the axes of extent 1, but for those that `op` gives a meaning.
@@ -152,6 +179,9 @@ pub struct Graph {
     pub stacks: Vec<NodeId>,
     /// Outputs that are added up over all steps.
     pub sums: Vec<NodeId>,
+    /// The run ends after the first step at which this node is all zero.
+    #[serde(default)]
+    pub goes_on: Option<NodeId>,
 }
 
 /// For each node, whether it is one of `sources` or is computed from one.
@@ -164,6 +194,18 @@ pub fn descendants(nodes: &[Node], sources: impl IntoIterator<Item = NodeId>) ->
     marks
 }
 
+/// For each node, whether it is one of `sinks` or one of them is computed from it.
+pub fn ancestors(nodes: &[Node], sinks: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+    let mut marks = vec![false; nodes.len()];
+    sinks.into_iter().for_each(|id| marks[id] = true);
+    for (id, node) in nodes.iter().enumerate().rev() {
+        if marks[id] {
+            node.operands().for_each(|operand| marks[operand] = true);
+        }
+    }
+    marks
+}
+
 impl Graph {
     pub fn follows_main_carries(&self) -> Vec<bool> {
         descendants(&self.nodes, self.carries.iter().filter(|carry| !carry.replayed).map(|carry| carry.node))
@@ -172,9 +214,12 @@ impl Graph {
 
 impl Program {
     pub fn from_json(text: &str) -> Result<Self> {
-        let mut graph: Graph =
-            serde_json::from_str(text).map_err(|error| Error::Program(error.to_string()))?;
-        check::check(&mut graph).map_err(Error::Program)?;
+        let graph = serde_json::from_str(text).map_err(|error| Error::Program(error.to_string()))?;
+        Self::new(graph)
+    }
+
+    pub(crate) fn new(mut graph: Graph) -> Result<Self> {
+        check::check(&mut graph)?;
         Ok(Self(graph))
     }
 }

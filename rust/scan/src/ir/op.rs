@@ -1,11 +1,11 @@
 //! The instruction set.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::DType;
 
 /// Functions of one to three numbers of one kind. Comparisons give 0 or 1.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 #[repr(u8)]
 pub enum Elementwise {
@@ -104,7 +104,7 @@ impl Elementwise {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 pub enum Reduction {
     Sum,
@@ -136,7 +136,7 @@ impl Reduction {
 /// What a write does. `onto` combines the result with what the buffer already holds.
 ///
 /// From `Gather` on, the last axes of the domain are *core* axes, which the operation walks by itself.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
     #[serde(rename = "map")]
@@ -162,27 +162,44 @@ pub enum Op {
     LowerSolve { unit: bool },
     /// Of `a[i, j]`: the lower factor. A diagonal element is not positive where there is none.
     Cholesky,
+    /// Asks the caller's function of this number for the whole node, given any number of whole nodes. It is its
+    /// node's only statement, and has an empty domain.
+    CallOut(usize),
 }
 
 impl Op {
     pub const COPY: Self = Self::Elementwise(Elementwise::Copy);
     pub const ADD_ONTO: Self = Self::Reduce { fold: Reduction::Sum, onto: true };
 
-    pub fn arity(self) -> usize {
-        match self {
+    /// `None` where any number of operands will do.
+    pub fn arity(self) -> Option<usize> {
+        Some(match self {
+            Self::CallOut(_) => return None,
             Self::Elementwise(map) => map.arity(),
             Self::Reduce { .. } | Self::Cast | Self::Running(_) | Self::Lu | Self::Cholesky => 1,
             Self::Dot { .. } | Self::Gather | Self::Scatter { .. } | Self::LowerSolve { .. } => 2,
             Self::LuSolve { .. } => 3,
-        }
+        })
     }
 
     pub fn core_axes(self) -> usize {
         match self {
-            Self::Elementwise(_) | Self::Reduce { .. } | Self::Dot { .. } | Self::Cast => 0,
+            Self::Elementwise(_) | Self::Reduce { .. } | Self::Dot { .. } | Self::Cast | Self::CallOut(_) => {
+                0
+            }
             Self::Gather | Self::Scatter { .. } | Self::Running(_) => 1,
             Self::Cholesky => 2,
             Self::Lu | Self::LuSolve { .. } | Self::LowerSolve { .. } => 3,
+        }
+    }
+
+    /// Whether some data make it end the run, when it computes a node of `dtype`.
+    pub fn may_fault(self, dtype: DType) -> bool {
+        use Elementwise::{Div, Fmod, Index};
+        match self {
+            Self::Elementwise(Div | Fmod | Index) => dtype == DType::I64,
+            Self::Gather | Self::Scatter { .. } | Self::LuSolve { .. } | Self::CallOut(_) => true,
+            _ => false,
         }
     }
 

@@ -76,7 +76,7 @@ pub fn run(
     if nodes.iter().any(too_large)
         || writes.any(|write| numbers(&write["domain"]).iter().product::<usize>() > 1 << 22)
     {
-        plan.describe(2, 4)?;
+        plan.describe(2, 4, &[])?;
         return Err(Error::Memory(0));
     }
 
@@ -108,7 +108,7 @@ pub fn run(
         snapshots: Vec::new(),
         stacks: stacks.iter_mut().map(Tensor::output).collect(),
         sums: sums.iter_mut().map(Tensor::output).collect(),
-        is_interrupted: &|| false,
+        call_out: None,
     };
     plan.run(&mut arguments, &ScopedThreads(2))?;
     Ok(finals.iter().chain(&stacks).chain(&sums).map(Tensor::values).collect())

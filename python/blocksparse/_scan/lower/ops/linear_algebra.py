@@ -27,7 +27,7 @@ def _lu(a: Value) -> tuple[Value, Value]:
     _check(a)
     shape = (*a.shape[:-2], 2, *a.shape[-2:])
     place = whole(a, shape).movedim(-3, -1)
-    packed = a.compute(("lu", None), place.shape, [a.unsqueeze(-1).expand(place.shape)], shape, place.strides)
+    packed = a.compute(Op.lu(), place.shape, [a.unsqueeze(-1).expand(place.shape)], shape, place.strides)
     return packed.select(-3, 0), packed.select(-3, 1).select(-2, 0)
 
 
@@ -69,7 +69,7 @@ def lu_solve(
     context: Context, factors: Value, pivots: Value, b: Value, left: bool = True, adjoint: bool = False
 ) -> Value:
     _check(factors)
-    x = _solve(("lu_solve", (("transposed", adjoint == left),)), b if left else b.transposed, factors, pivots)
+    x = _solve(Op.lu_solve(transposed=adjoint == left), b if left else b.transposed, factors, pivots)
     return x if left else x.transposed
 
 
@@ -133,7 +133,7 @@ def slogdet(context: Context, a: Value) -> list[Value]:
 @entry("linalg_cholesky_ex")
 def cholesky(context: Context, a: Value, upper: bool = False, check_errors: bool = False) -> list[Value]:
     _check(a)
-    factor = a.compute(("cholesky", None), a.shape, [a.transposed if upper else a], a.shape)
+    factor = a.compute(Op.cholesky(), a.shape, [a.transposed if upper else a], a.shape)
     info = _first_failure((factor.diagonal() > 0).eq(0))
     return [factor.transposed if upper else factor, _checked(context, info, check_errors)]
 
@@ -147,7 +147,7 @@ def solve_triangular(
         return solve_triangular(
             context, a.transposed, b.transposed, not upper, True, unitriangular
         ).transposed
-    op = ("lower_solve", (("unit", unitriangular),))
+    op = Op.lower_solve(unit=unitriangular)
     # Read backwards, an upper triangle is a lower one.
     return _solve(op, b.flip(-2), a.flip(-1).flip(-2)).flip(-2) if upper else _solve(op, b, a)
 

@@ -66,7 +66,9 @@ impl Lookup {
     pub fn run(&self, memory: &mut Memory, slot: usize) -> Result<()> {
         with_element!(self.dtypes[0], To => match self.op {
             Op::Cast => with_element!(self.dtypes[1], From => self.cast::<From, To>(memory, slot)),
-            Op::Running(fold) => self.running::<To>(fold, memory, slot),
+            // torch keeps the running value of floats in double precision.
+            Op::Running(fold) if self.dtypes[0] == DType::F32 => self.running::<f32, f64>(fold, DType::F64, memory, slot),
+            Op::Running(fold) => self.running::<To, To>(fold, self.dtypes[0], memory, slot),
             Op::Gather => self.indexed::<To>(1, memory, slot, |new, _| new),
             Op::Scatter { onto: false } => self.indexed::<To>(0, memory, slot, |new, _| new),
             _ => self.indexed::<To>(0, memory, slot, |new, old| To::fold(Reduction::Sum, new, old)),
@@ -119,15 +121,21 @@ impl Lookup {
         })
     }
 
-    fn running<T: Element>(&self, fold: Reduction, memory: &mut Memory, slot: usize) -> Result<()> {
+    fn running<T: Element + Convert<Total>, Total: Element + Convert<T>>(
+        &self,
+        fold: Reduction,
+        total: DType,
+        memory: &mut Memory,
+        slot: usize,
+    ) -> Result<()> {
         let (target, readable, _) = memory.split::<T>(&self.spans[0], slot);
         let (source, identity) =
-            (readable.get::<T>(&self.spans[1]), T::from_literal(fold.identity(self.dtypes[0])));
+            (readable.get::<T>(&self.spans[1]), Total::from_literal(fold.identity(total)));
         self.each_run(|starts| {
             let mut total = identity;
             self.transfer(target, source, starts, |new, _| {
-                total = T::fold(fold, new, total);
-                total
+                total = Total::fold(fold, new.convert(), total);
+                total.convert()
             });
             Ok(())
         })

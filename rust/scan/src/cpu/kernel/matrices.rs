@@ -1,6 +1,6 @@
 //! Factorisations and solves of small matrices, one matrix at a time, by the textbook algorithms.
 
-use blocksparse_simd::Real;
+use blocksparse_simd::{Real, memory};
 use bytemuck::cast_slice_mut;
 
 use super::memory::Span;
@@ -9,6 +9,9 @@ use super::{Instruction, Memory};
 use crate::error::Result;
 use crate::ir::access::{Axis, coalesce, walk};
 use crate::ir::{DType, Op};
+
+/// A larger work matrix is not left in the scratch, which outlives the call.
+const MOST_KEPT_WORDS: usize = 1 << 13;
 
 pub struct Matrices {
     op: Op,
@@ -87,9 +90,12 @@ impl Matrices {
         // The work matrix starts as the last operand and ends as the result: `[i, j]` or, for a solve, `[i, k]`.
         let columns = &self.core[if last == 1 { 1 } else { 2 }];
         let (rows, width) = (&self.core[0], columns.extent);
-        scratch.words.resize(scratch.words.len().max(n * width + n), 0);
-        let (x, pivots) =
-            cast_slice_mut::<u64, T>(&mut scratch.words)[..n * width + n].split_at_mut(n * width);
+        let (len, mut large) = (n * width + n, Vec::new());
+        let words = if len <= MOST_KEPT_WORDS { &mut scratch.words } else { &mut large };
+        if words.len() < len {
+            *words = memory::zeroed(len);
+        }
+        let (x, pivots) = cast_slice_mut::<u64, T>(words)[..len].split_at_mut(n * width);
         let sources: [&[T]; 3] = [1, 2.min(last), last].map(|operand| readable.get(&self.spans[operand]));
         let mut starts: [isize; 4] = std::array::from_fn(|operand| self.spans[operand.min(last)].origin);
         walk(&self.batch, &mut starts, &mut |starts| {

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use blocksparse_simd::Executor;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::product::Packs;
-use super::{Instruction, Operand, Space};
+use super::{CallOut, Instruction, Operand, Space};
+use crate::cpu::idle::Lent;
 use crate::cpu::jit::Line;
 use crate::error::{Error, Result};
 use crate::ir::access::reach;
@@ -21,12 +23,24 @@ pub struct Scratch {
     pub double: blocksparse_simd::Scratch<f64>,
 }
 
+impl Scratch {
+    /// The most that its products' buffers grow to.
+    const BYTES: usize = 256 << 10;
+
+    pub fn lend() -> Lent<Self> {
+        Lent::new(Self::BYTES, Self::default)
+    }
+}
+
 /// Both arenas start on a multiple of 8 bytes.
 pub struct Memory<'a> {
     pub local: &'a mut [u8],
     pub shared: &'a [u8],
     pub packs: &'a Packs,
     pub scratch: &'a mut Scratch,
+    pub call_out: Option<&'a CallOut<'a>>,
+    /// The other threads, if they have no tiles of their own.
+    pub helpers: Option<&'a dyn Executor>,
 }
 
 /// What kernels may touch: arenas of so many bytes, at slots below `slots`.
@@ -76,6 +90,13 @@ impl Span {
             Self { space: operand.space, bytes, bytes_per_step: operand.step as usize * size, origin: -low }
         };
         instruction.operands.iter().map(span).collect()
+    }
+
+    /// The first `len` elements from the start of `operand`.
+    pub fn dense(operand: &Operand, len: usize) -> Self {
+        let (start, size) = (operand.offset as usize, operand.dtype.bytes());
+        let bytes = start * size..(start + len) * size;
+        Self { space: operand.space, bytes, bytes_per_step: operand.step as usize * size, origin: 0 }
     }
 
     fn at(&self, slot: usize) -> Range<usize> {

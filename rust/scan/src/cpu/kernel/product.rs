@@ -1,18 +1,28 @@
 //! Runs a `Dot` on the matrix microkernel, with weights packed once a call.
 
-use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use blocksparse_simd::{Matrix, MatrixMut, Packed, Real, Write, matmul, matmul_packed};
-use bytemuck::cast_slice;
+use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, matmul, matmul_packed};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::memory::{Scratch, Span};
 use super::{Instruction, Memory, Space};
+use crate::cpu::idle::{Arena, Lent};
 use crate::ir::DType;
 use crate::ir::access::{Axis, coalesce, points};
 
 /// Beyond this many separate products, their list outweighs them.
-const MOST_PRODUCTS: usize = 1 << 12;
+const MOST_PRODUCTS: usize = 1 << 16;
+/// With fewer rows than this a product takes no less time, since it waits for its weights.
+pub const STREAMING_ROWS: usize = 8;
+/// The points that take about five times as long as handing work to another thread.
+pub const LARGE_PRODUCT: usize = 1 << 19;
+/// A large product is cut into bands of columns, each with about so many bytes of weights, in whole panels.
+const BAND_BYTES: usize = 256 << 10;
+const BAND_COLUMNS: usize = 64;
 
 /// A `Dot` as `c[m, n] = Σ a[m, k] · b[k, n]`, repeated over other loops. Strides are those of the place and the reads.
 pub struct ProductShape {
@@ -69,9 +79,11 @@ pub struct Packing(HashMap<Weights, usize>);
 
 /// The packed weights of one call. Each is packed by the first thread that needs it.
 pub struct Packs {
-    single: Vec<OnceLock<Packed<f32>>>,
-    double: Vec<OnceLock<Packed<f64>>>,
+    single: Vec<Pack<f32>>,
+    double: Vec<Pack<f64>>,
 }
+
+type Pack<T> = OnceLock<Lent<Packed<T>>>;
 
 impl Packing {
     pub fn for_one_call(&self) -> Packs {
@@ -82,6 +94,7 @@ impl Packing {
     }
 }
 
+/// One call of the microkernel.
 struct Single {
     /// Of `c`, `a` and `b`, within their spans.
     starts: [usize; 3],
@@ -89,14 +102,30 @@ struct Single {
     packed: Option<(usize, Weights)>,
 }
 
+/// The part of the work that gives some of the `n` columns.
+struct Band {
+    columns: usize,
+    singles: Vec<Single>,
+}
+
 pub struct Product {
     dtype: DType,
-    /// `m`, `k` and `n`.
-    extents: [usize; 3],
+    m: usize,
+    k: usize,
     /// Of `c`, `a` and `b`.
     strides: [[usize; 2]; 3],
     spans: [Span; 3],
-    singles: Vec<Single>,
+    bands: Vec<Band>,
+    /// Whether it takes long enough to be shared among threads.
+    is_large: bool,
+}
+
+/// What the calls of the microkernel read.
+struct Operands<'a, T: Real> {
+    left: &'a [T],
+    right: &'a [T],
+    shared: &'a [T],
+    packs: &'a [Pack<T>],
 }
 
 impl Product {
@@ -107,21 +136,39 @@ impl Product {
             ProductShape::find(dtype, coalesce(instruction.axes()), is_fixed)?;
         let strides_of = |operand: usize, axes: [&Axis; 2]| axes.map(|axis| axis.strides[operand] as usize);
         let strides = [strides_of(0, [&m, &n]), strides_of(a, [&m, &k]), strides_of(b, [&k, &n])];
-        let mut written = std::collections::HashSet::new();
-        let single = |offsets: Vec<isize>| {
-            let offset = (operands[b].offset + offsets[b]) as usize;
-            let weights = Weights { dtype, offset, shape: [k.extent, n.extent], strides: strides[2] };
-            let count = packing.0.len();
-            Single {
-                starts: [0, a, b].map(|operand| offsets[operand] as usize),
-                write: if !onto && written.insert(offsets[0]) { Write::Overwrite } else { Write::Accumulate },
-                packed: is_fixed[b - 1].then(|| (*packing.0.entry(weights).or_insert(count), weights)),
-            }
+        let repeats = points(&rest, 3);
+        let is_large = m.extent.max(STREAMING_ROWS) * k.extent * n.extent >= LARGE_PRODUCT;
+        let width = match is_large {
+            true => (BAND_BYTES / dtype.bytes() / k.extent)
+                .min(n.extent / 4)
+                .max(1)
+                .next_multiple_of(BAND_COLUMNS),
+            false => n.extent,
         };
-        let singles = points(&rest, 3).into_iter().map(single).collect();
+        let mut band = |first: usize| {
+            let (columns, mut written) = (width.min(n.extent - first), HashSet::new());
+            let single = |offsets: &Vec<isize>| {
+                let starts =
+                    [0, a, b].map(|operand| offsets[operand] as usize + first * n.strides[operand] as usize);
+                let offset = operands[b].offset as usize + starts[2];
+                let weights = Weights { dtype, offset, shape: [k.extent, columns], strides: strides[2] };
+                let count = packing.0.len();
+                Single {
+                    starts,
+                    write: if !onto && written.insert(starts[0]) {
+                        Write::Overwrite
+                    } else {
+                        Write::Accumulate
+                    },
+                    packed: is_fixed[b - 1].then(|| (*packing.0.entry(weights).or_insert(count), weights)),
+                }
+            };
+            Band { columns, singles: repeats.iter().map(single).collect() }
+        };
+        let bands = (0..n.extent).step_by(width).map(&mut band).collect();
         let spans = Span::of_operands(instruction);
         let spans = [0, a, b].map(|operand| spans[operand].clone());
-        Some(Self { dtype, extents: [m.extent, k.extent, n.extent], strides, spans, singles })
+        Some(Self { dtype, m: m.extent, k: k.extent, strides, spans, bands, is_large })
     }
 
     pub fn run(&self, memory: &mut Memory, slot: usize) {
@@ -132,31 +179,94 @@ impl Product {
         }
     }
 
+    fn multiply<T: Real>(
+        &self,
+        single: &Single,
+        operands: &Operands<T>,
+        c: MatrixMut<T>,
+        write: Write,
+        scratch: &mut blocksparse_simd::Scratch<T>,
+    ) {
+        let a = Matrix::new(&operands.left[single.starts[1]..], [self.m, self.k], self.strides[1]);
+        if let Some((number, Weights { offset, shape, strides, .. })) = single.packed {
+            let pack = || {
+                let mut packed = Lent::new(shape[0] * shape[1] * size_of::<T>(), Packed::default);
+                packed.repack(Matrix::new(&operands.shared[offset..], shape, strides));
+                packed
+            };
+            matmul_packed(a, operands.packs[number].get_or_init(pack), c, write);
+        } else {
+            let b = Matrix::new(&operands.right[single.starts[2]..], [self.k, c.shape()[1]], self.strides[2]);
+            matmul(a, b, c, write, scratch);
+        }
+    }
+
     fn run_as<T: Real>(
         &self,
         memory: &mut Memory,
         slot: usize,
-        packs: &[OnceLock<Packed<T>>],
-        room: impl Fn(&mut Scratch) -> &mut blocksparse_simd::Scratch<T>,
+        packs: &[Pack<T>],
+        room: impl Fn(&mut Scratch) -> &mut blocksparse_simd::Scratch<T> + Sync,
     ) {
-        let ([m, k, n], shared) = (self.extents, memory.shared);
+        let (shared, helpers) = (cast_slice(memory.shared), memory.helpers.filter(|_| self.is_large));
         let (target, readable, scratch) = memory.split::<T>(&self.spans[0], slot);
-        let (left, right) = (readable.get::<T>(&self.spans[1]), readable.get::<T>(&self.spans[2]));
-        for Single { starts, write, packed } in &self.singles {
-            let c = MatrixMut::new(&mut target[starts[0]..], [m, n], self.strides[0][0]);
-            let a = Matrix::new(&left[starts[1]..], [m, k], self.strides[1]);
-            if let Some((number, Weights { offset, shape, strides, .. })) = *packed {
-                let pack = || Packed::new(Matrix::new(&cast_slice(shared)[offset..], shape, strides));
-                matmul_packed(a, packs[number].get_or_init(pack), c, *write);
-            } else {
-                matmul(
-                    a,
-                    Matrix::new(&right[starts[2]..], [k, n], self.strides[2]),
-                    c,
-                    *write,
-                    room(scratch),
-                );
+        let operands = Operands {
+            left: readable.get(&self.spans[1]),
+            right: readable.get(&self.spans[2]),
+            shared,
+            packs,
+        };
+        let Some(helpers) = helpers else {
+            for band in back_and_forth(&self.bands, slot) {
+                for single in &band.singles {
+                    let c = MatrixMut::new(
+                        &mut target[single.starts[0]..],
+                        [self.m, band.columns],
+                        self.strides[0][0],
+                    );
+                    self.multiply(single, &operands, c, single.write, room(scratch));
+                }
             }
-        }
+            return;
+        };
+        // The bands' columns interleave in memory, so a thread computes each apart and then takes its turn to store it.
+        let (target, per_share) = (Mutex::new(target), self.bands.len().div_ceil(helpers.threads()));
+        share_out(helpers, self.bands.len().div_ceil(per_share), &|share| {
+            let (own, mut scratch) =
+                (self.bands.chunks(per_share).nth(share).unwrap_or_default(), Scratch::lend());
+            let mut part = Arena::of(self.m * self.bands[0].columns * size_of::<T>());
+            for band in back_and_forth(own, slot) {
+                let part = &mut cast_slice_mut::<u8, T>(&mut part)[..self.m * band.columns];
+                for single in &band.singles {
+                    let c = MatrixMut::row_major(part, [self.m, band.columns]);
+                    self.multiply(single, &operands, c, Write::Overwrite, room(&mut scratch));
+                    let mut target = target.lock().unwrap_or_else(PoisonError::into_inner);
+                    for (index, row) in part.chunks_exact(band.columns).enumerate() {
+                        let to = &mut target[single.starts[0] + index * self.strides[0][0]..][..row.len()];
+                        match single.write {
+                            Write::Overwrite => to.copy_from_slice(row),
+                            Write::Accumulate => to.iter_mut().zip(row).for_each(|(to, &value)| *to += value),
+                        }
+                    }
+                }
+            }
+        });
     }
+}
+
+/// Every other step goes through the bands backwards, and so starts with the weights that are still in the cache.
+fn back_and_forth(bands: &[Band], slot: usize) -> impl Iterator<Item = &Band> {
+    (0..bands.len()).map(move |at| &bands[if slot.is_multiple_of(2) { at } else { bands.len() - 1 - at }])
+}
+
+/// Runs each of `0..shares` once. A thread takes the share that it had last if it can, whose weights its cache holds.
+fn share_out(executor: &dyn Executor, shares: usize, task: &(dyn Fn(usize) + Sync)) {
+    thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
+    let taken: Vec<AtomicBool> = (0..shares).map(|_| AtomicBool::new(false)).collect();
+    executor.run(shares, &|_| {
+        let mut choices = (0..shares).map(|next| (LAST.get() + next) % shares);
+        let share = choices.find(|&share| !taken[share].swap(true, Ordering::Relaxed)).expect("one is left");
+        LAST.set(share);
+        task(share);
+    });
 }

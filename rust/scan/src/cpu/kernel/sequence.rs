@@ -1,5 +1,6 @@
 //! Picks a kernel for each instruction of a stage, and runs them in order.
 
+use super::call_out::Request;
 use super::interpret::Interpreted;
 use super::lookup::Lookup;
 use super::matrices::Matrices;
@@ -8,7 +9,7 @@ use super::{Action, Bounds, Instruction, Memory, Nest};
 use crate::cpu::Target;
 use crate::cpu::jit::Compiled;
 use crate::error::Result;
-use crate::ir::Op;
+use crate::ir::{Node, Op};
 
 enum Kernel {
     /// Any number of neighbouring nests.
@@ -17,26 +18,56 @@ enum Kernel {
     Product(Product),
     Lookup(Lookup),
     Matrices(Matrices),
+    CallOut(Request),
+}
+
+/// How many instructions run in each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KernelCounts {
+    pub compiled: usize,
+    pub interpreted: usize,
+    pub product: usize,
+    pub call_out: usize,
+    /// Casts, gathers, scatters, running folds and factorisations, which have kernels of their own.
+    pub builtin: usize,
+}
+
+/// How one instruction runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Compiled,
+    Interpreted,
+    Product,
+    CallOut(usize),
+    Builtin,
 }
 
 #[derive(Default)]
-pub struct Sequence(Vec<Kernel>);
+pub struct Sequence {
+    kernels: Vec<Kernel>,
+    /// One for each instruction.
+    pub methods: Vec<Method>,
+}
 
 impl Sequence {
     pub fn new(
         instructions: Vec<Instruction>,
+        nodes: &[Node],
         bounds: Bounds,
         packing: &mut Packing,
         target: Target,
     ) -> Result<Self> {
         let mut sequence = Self::default();
         let mut nests = Vec::new();
-        for mut instruction in instructions.into_iter().filter(|each| !each.operands.is_empty()) {
+        for mut instruction in instructions {
             bounds.check(&instruction)?;
             let kernel = match instruction.action {
                 Action::Alone(Op::Dot { onto }) => {
                     instruction.action = Action::Nest(Nest::dot(onto));
                     Product::new(&instruction, onto, packing).map(Kernel::Product)
+                }
+                Action::Alone(Op::CallOut(index)) => {
+                    Some(Kernel::CallOut(Request::new(index, &instruction, nodes)))
                 }
                 Action::Alone(op) if op.core_axes() <= 1 => {
                     Some(Kernel::Lookup(Lookup::new(op, &instruction)))
@@ -49,8 +80,14 @@ impl Sequence {
                 continue;
             }
             sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
+            sequence.methods.push(match (&kernel, &instruction.action) {
+                (None, _) => Method::Interpreted,
+                (Some(Kernel::Product(_)), _) => Method::Product,
+                (_, &Action::Alone(Op::CallOut(index))) => Method::CallOut(index),
+                _ => Method::Builtin,
+            });
             match kernel {
-                Some(kernel) => sequence.0.push(kernel),
+                Some(kernel) => sequence.kernels.push(kernel),
                 None => sequence.interpret(&instruction),
             }
         }
@@ -60,7 +97,8 @@ impl Sequence {
 
     fn compile(&mut self, nests: &[Instruction], bounds: Bounds, target: Target) -> Result<()> {
         if !nests.is_empty() {
-            self.0.push(Kernel::Compiled(Compiled::new(nests, bounds, target)?));
+            self.methods.extend(nests.iter().map(|_| Method::Compiled));
+            self.kernels.push(Kernel::Compiled(Compiled::new(nests, bounds, target)?));
         }
         Ok(())
     }
@@ -71,17 +109,17 @@ impl Sequence {
             .iter()
             .filter_map(|store| store.initial_fill(instruction))
             .for_each(|fill| self.interpret(&fill));
-        self.0.push(Kernel::Interpreted(Interpreted::new(nest, instruction)));
+        self.kernels.push(Kernel::Interpreted(Interpreted::new(nest, instruction)));
     }
 
     #[cfg(test)]
     pub fn is_one_function(&self) -> bool {
-        matches!(self.0[..], [Kernel::Compiled(_)])
+        matches!(self.kernels[..], [Kernel::Compiled(_)])
     }
 
     /// Runs `count` times, from slot `first` up, or down if `descending`.
     pub fn run(&self, memory: &mut Memory, first: usize, count: usize, descending: bool) -> Result<()> {
-        match &self.0[..] {
+        match &self.kernels[..] {
             [] => return Ok(()),
             [Kernel::Compiled(compiled)] if compiled.is_descending() == descending => {
                 return compiled.run(memory, first, count);
@@ -90,13 +128,14 @@ impl Sequence {
         }
         for done in 0..count {
             let slot = if descending { first - done } else { first + done };
-            for kernel in &self.0 {
+            for kernel in &self.kernels {
                 match kernel {
                     Kernel::Compiled(compiled) => compiled.run(memory, slot, 1)?,
                     Kernel::Product(product) => product.run(memory, slot),
                     Kernel::Interpreted(nest) => nest.run(memory, slot)?,
                     Kernel::Lookup(lookup) => lookup.run(memory, slot)?,
                     Kernel::Matrices(matrices) => matrices.run(memory, slot)?,
+                    Kernel::CallOut(request) => request.run(memory, slot)?,
                 }
             }
         }

@@ -1,8 +1,11 @@
 //! A plan in words, for `explain`.
 
+use std::sync::Arc;
+
 use super::tile::Layout;
-use super::{Plan, Stage};
+use super::{Plan, Stage, Tiling};
 use crate::cpu::Target;
+use crate::cpu::kernel::{Instruction, KernelCounts, Method};
 use crate::error::Result;
 
 fn heading(stage: Stage, chunk: usize) -> String {
@@ -18,21 +21,61 @@ fn heading(stage: Stage, chunk: usize) -> String {
 }
 
 impl Plan {
-    /// One line for each kernel, under the stage that it runs in. `segment` is the length of a replay.
-    pub fn describe(&self, threads: usize, segment: usize) -> Result<String> {
-        let tiling = self.tiling(threads.max(1), self.is_replaying().then_some(segment.clamp(1, 1 << 32)))?;
+    fn typical_tiling(&self, threads: usize, segment: usize) -> Result<Arc<Tiling>> {
+        self.tiling(threads.max(1), self.is_replaying().then_some(segment.clamp(1, 1 << 32)))
+    }
+
+    /// The instructions of `stage`, each with how it runs.
+    fn methods<'a>(
+        &'a self,
+        tiling: &'a Tiling,
+        stage: Stage,
+    ) -> impl Iterator<Item = (&'a Instruction, Method)> {
+        [&self.once, &tiling.tiles[0].1.schedule].into_iter().flat_map(move |schedule| {
+            let own = schedule.instructions.iter().filter(move |(of, _)| *of == stage).map(|(_, each)| each);
+            own.zip(schedule.sequences(stage)[0].1.methods.iter().copied())
+        })
+    }
+
+    /// How the instructions run, in the loop and outside it. `segment` is the length of a replay.
+    pub fn kernels(&self, threads: usize, segment: usize) -> Result<KernelCounts> {
+        let (tiling, mut counts) = (self.typical_tiling(threads, segment)?, KernelCounts::default());
+        for (_, method) in Stage::ALL.into_iter().flat_map(|stage| self.methods(&tiling, stage)) {
+            *match method {
+                Method::Compiled => &mut counts.compiled,
+                Method::Interpreted => &mut counts.interpreted,
+                Method::Product => &mut counts.product,
+                Method::CallOut(_) => &mut counts.call_out,
+                Method::Builtin => &mut counts.builtin,
+            } += 1;
+        }
+        Ok(counts)
+    }
+
+    /// One line for each kernel, under the stage that it runs in. `call_outs` has a name for each call-out.
+    pub fn describe(&self, threads: usize, segment: usize, call_outs: &[String]) -> Result<String> {
+        let tiling = self.typical_tiling(threads, segment)?;
         let (rows, tile) = &tiling.tiles[0];
-        let mut lines = vec![match (tiling.split.count, tile.layout) {
+        let mut lines = vec![match (tiling.rows, tile.layout) {
+            (1, _) if super::cost::has_only_large_products(&self.body) => {
+                "one tile, whose products the threads share".to_owned()
+            }
             (1, _) => "no independent rows: one thread".to_owned(),
             (count, Layout::Natural) => format!("{count} independent rows, in tiles of {}", rows.len()),
             (count, Layout::RowsInLanes) => {
                 format!("{count} independent rows, in tiles of {} across the vector lanes", rows.len())
             }
         }];
+        let line = |(instruction, method): (&Instruction, Method)| match method {
+            Method::Interpreted => format!("  {instruction}, interpreted"),
+            Method::CallOut(index) if index < call_outs.len() => {
+                format!("  {}, left to torch", call_outs[index])
+            }
+            Method::CallOut(_) => format!("  {instruction}, left to torch"),
+            _ => format!("  {instruction}"),
+        };
         for stage in Stage::ALL {
-            let all = self.once.instructions.iter().chain(&tile.schedule.instructions);
-            let kernels: Vec<String> =
-                all.filter(|(of, _)| *of == stage).map(|(_, kernel)| format!("  {kernel}")).collect();
+            let kernels: Vec<String> = self.methods(&tiling, stage).map(line).collect();
             if !kernels.is_empty() {
                 lines.push(format!("{}:", heading(stage, tile.schedule.sequences(stage)[0].0)));
             }

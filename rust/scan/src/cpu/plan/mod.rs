@@ -1,23 +1,25 @@
 //! From a checked program to kernels: hoist, split into rows, stage, fuse, allocate.
 
 mod arena;
+mod cost;
 mod describe;
 mod schedule;
 mod tile;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, RwLock};
 
-pub use self::schedule::{Schedule, TileSchedule};
+use self::schedule::in_blocks;
+pub use self::schedule::{Port, Schedule, TileSchedule};
 use self::tile::Tile;
-pub use self::tile::Window;
+
 use crate::analysis::hoist::{Body, Outer, hoist};
 pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
 use crate::cpu::Target;
 use crate::error::Result;
-use crate::ir::{DType, Graph, Op, Program};
+use crate::ir::{DType, Graph, Op, Program, Read};
 
 /// A tile's state should stay in the L1 cache, beside its temporaries.
 const TILE_STATE_BYTES: usize = 12 << 10;
@@ -27,10 +29,16 @@ const LARGE_ROW_BYTES: usize = 64 << 10;
 const PRODUCT_ROWS: usize = 48;
 /// Tiles that share a cache line of an output would fight over it.
 const LEAST_TILE_BYTES: usize = 64;
-const MOST_CACHED_TILES: usize = 8;
+/// Each tile of a loop that may stop has an arena of its own, so a thread gets at most so many.
+const MOST_WAITING_TILES: usize = 4;
+/// Weights of this size do not stay in a core's cache from step to step.
+const UNCACHED_WEIGHT_BYTES: usize = 1 << 20;
+/// A tile with fewer rows than this then spends its time waiting for them.
+const ROWS_TO_HIDE_WEIGHTS: usize = 24;
+const MOST_CACHED_TILINGS: usize = 8;
 
-/// The split, the rows in a tile, the length of a replay, and the machine.
-type TileKey = (usize, usize, Option<usize>, Target);
+/// The threads, the length of a replay, and the machine.
+type TilingKey = (usize, Option<usize>, Target);
 
 /// A program, ready to run for any number of steps on any number of threads.
 pub struct Plan {
@@ -40,22 +48,30 @@ pub struct Plan {
     pub(crate) once: Schedule,
     /// The last leaves the body whole.
     splits: Vec<Split>,
-    tiles: Mutex<HashMap<TileKey, Arc<TileSchedule>>>,
+    /// Roughly what one step takes on one thread.
+    pub(crate) serial_seconds: f64,
+    tilings: RwLock<Vec<(TilingKey, Arc<Tiling>)>>,
 }
 
 /// How one call shares out its rows.
-pub(crate) struct Tiling<'a> {
-    pub split: &'a Split,
+pub(crate) struct Tiling {
+    pub rows: usize,
+    /// For each total, whether the tiles' parts of it must be added up.
+    pub is_partial: Vec<bool>,
     pub tiles: Vec<(Range<usize>, Arc<TileSchedule>)>,
 }
 
 impl Plan {
     pub fn new(Program(graph): Program) -> Result<Self> {
-        let (outer, body) = hoist(&graph);
+        let (outer, mut body) = hoist(&graph);
+        let (nodes, moved) = in_blocks(&outer.nodes, &outer.stages, &[]);
+        let outer = outer.renumbered(nodes, &moved);
+        body.nodes.iter_mut().for_each(|node| node.outer = node.outer.map(|id| moved[id]));
+        let serial_seconds = cost::step_seconds(&body, Target::current());
         let once = Schedule::outside_loop(&outer, &body, Target::current())?;
         let mut splits = Split::candidates(&body);
         splits.push(Split::none(&body));
-        Ok(Self { graph, outer, body, once, splits, tiles: Mutex::default() })
+        Ok(Self { graph, outer, body, once, splits, serial_seconds, tilings: RwLock::default() })
     }
 
     pub(crate) fn is_replaying(&self) -> bool {
@@ -69,29 +85,33 @@ impl Plan {
         (state, self.body.ports().map(of).max().unwrap_or(0))
     }
 
-    fn multiplies_by_weights(&self, split: &Split) -> bool {
+    /// The size of the weights that every row multiplies by.
+    fn weight_bytes(&self, split: &Split) -> usize {
         let nodes = &self.body.nodes;
-        let mut statements =
+        let statements =
             nodes.iter().zip(&split.axes).flat_map(|(node, axes)| node.statements.iter().zip(axes));
-        statements.any(|(statement, axis)| {
-            let is_weight = |read: &crate::ir::Read| {
+        let products = statements.filter(|(statement, _)| matches!(statement.op, Op::Dot { .. }));
+        let weights = products.flat_map(|(statement, axis)| {
+            let is_weight = |read: &&Read| {
                 let node = &nodes[read.node];
                 node.outer.is_some()
                     && node.len() >= 256
                     && axis.is_some_and(|at| read.access.strides[at] == 0)
             };
-            matches!(statement.op, Op::Dot { .. }) && statement.reads.iter().any(is_weight)
-        })
+            statement.reads.iter().filter(is_weight).map(|read| read.node)
+        });
+        weights.collect::<HashSet<_>>().into_iter().map(|id| nodes[id].bytes()).sum()
     }
 
     fn rows_per_tile(&self, split: &Split, threads: usize) -> usize {
         let (state, widest) = self.row_bytes(split);
         let mut rows = (TILE_STATE_BYTES / state.max(widest).max(1)).max(1);
-        if self.multiplies_by_weights(split) {
+        if self.weight_bytes(split) > 0 {
             rows = rows.max(PRODUCT_ROWS);
         }
         let (shared, repeated) = split.work(&self.body);
         let tiles = split.count.div_ceil(rows).min(shared / (8 * repeated).max(1)).max(1);
+        let tiles = if self.body.goes_on.is_some() { tiles.min(MOST_WAITING_TILES * threads) } else { tiles };
         let rows = split.count.div_ceil(tiles.next_multiple_of(threads));
         let rows = rows.max(LEAST_TILE_BYTES.div_ceil(widest.max(1)));
         // Rows along an inner axis are interleaved, and a tile should take a whole vector of each stretch.
@@ -115,34 +135,56 @@ impl Plan {
             let longest_share = (split.count.div_ceil(rows).div_ceil(threads) * rows).min(split.count);
             let is_large = self.row_bytes(split).0 > LARGE_ROW_BYTES;
             let time = longest_share as f64 / split.count as f64 * if is_large { 1.5 } else { 1.0 };
+            // Left whole, the body has its products cut by their outputs, and each thread reads a part of the weights.
+            let starves = rows < ROWS_TO_HIDE_WEIGHTS
+                && self.weight_bytes(split) >= UNCACHED_WEIGHT_BYTES
+                && cost::has_only_large_products(&self.body);
+            let time = if starves { f64::INFINITY } else { time };
             (time * 1.15f64.powi(index as i32), index, rows)
         });
         options.min_by(|a, b| a.0.total_cmp(&b.0)).map_or((0, 1), |(_, index, rows)| (index, rows))
     }
 
-    pub(crate) fn tiling(&self, threads: usize, segment: Option<usize>) -> Result<Tiling<'_>> {
+    pub(crate) fn tiling(&self, threads: usize, segment: Option<usize>) -> Result<Arc<Tiling>> {
+        let key = (threads, segment.map(usize::next_power_of_two), Target::current());
+        // The lock is never waited for: after a fork its holder may be gone.
+        let find =
+            |known: &[(TilingKey, Arc<Tiling>)]| Some(known.iter().find(|(of, _)| *of == key)?.1.clone());
+        if let Some(known) = self.tilings.try_read().ok().and_then(|known| find(&known)) {
+            return Ok(known);
+        }
         let (index, rows) = self.choose_split(threads);
         let split = &self.splits[index];
         let schedule = |rows: usize| {
-            let key = (index, rows, segment.map(usize::next_power_of_two), Target::current());
-            let cache = || self.tiles.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(known) = cache().get(&key) {
-                return Ok(known.clone());
-            }
-            let tile = Tile::new(&self.body, split, rows, key.3);
-            let made = Arc::new(TileSchedule::new(tile, rows, key.2, &self.once, key.3)?);
-            let mut cache = cache();
-            if cache.len() >= MOST_CACHED_TILES {
-                cache.clear();
-            }
-            cache.insert(key, made.clone());
-            Ok(made)
+            TileSchedule::new(Tile::new(&self.body, split, rows, key.2), rows, key.1, &self.once, key.2)
+                .map(Arc::new)
         };
         let full = schedule(rows)?;
         let tile = |start: usize| {
             let own = start..split.count.min(start + rows);
             Ok((own.clone(), if own.len() == rows { full.clone() } else { schedule(own.len())? }))
         };
-        Ok(Tiling { split, tiles: (0..split.count).step_by(rows).map(tile).collect::<Result<_>>()? })
+        let tiling = Arc::new(Tiling {
+            rows: split.count,
+            is_partial: self.body.totals.iter().map(|&id| split.count == 1 || split.is_partial(id)).collect(),
+            tiles: (0..split.count).step_by(rows).map(tile).collect::<Result<_>>()?,
+        });
+        if let Ok(mut known) = self.tilings.try_write() {
+            known.truncate(MOST_CACHED_TILINGS - 1);
+            known.insert(0, (key, tiling.clone()));
+        }
+        Ok(tiling)
+    }
+
+    /// A rough estimate of the seconds that one step of a long run takes, apart from its call-outs.
+    pub fn step_seconds(&self, threads: usize) -> f64 {
+        let (index, rows) = self.choose_split(threads.max(1));
+        let tiles = self.splits[index].count.div_ceil(rows);
+        let busy = if tiles == 1 && cost::has_only_large_products(&self.body) {
+            threads
+        } else {
+            tiles.min(threads)
+        };
+        self.serial_seconds / busy.max(1) as f64
     }
 }

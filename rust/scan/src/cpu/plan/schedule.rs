@@ -1,16 +1,15 @@
 //! Kernels in the order that they run, with the arena that they work in.
 
-use std::collections::HashMap;
-
 use super::arena::{Needs, Place, Role, locate};
-use super::tile::{Excerpt, Layout, Tile, Window};
+use super::tile::{Layout, Tile, Window};
+use crate::analysis::blocks::block_long_sums;
 use crate::analysis::fuse::{Staged, fuse};
 use crate::analysis::hoist::{Body, Outer};
-use crate::analysis::stage::{Stage, assign};
+use crate::analysis::stage::{Stage, assign, is_product};
 use crate::cpu::Target;
 use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, Sequence, prefers_product};
 use crate::error::{Error, Result};
-use crate::ir::{Node, NodeId, Op};
+use crate::ir::{DType, Node, NodeId, Op, Read};
 
 /// What a chunk may take of the L2 cache, unless products ask for more depth.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -67,7 +66,7 @@ impl Schedule {
                     slots: capacity + 1 - steps,
                     descending: stage == Stage::Replay,
                 };
-                Ok((steps, Sequence::new(own.collect(), bounds, &mut packing, target)?))
+                Ok((steps, Sequence::new(own.collect(), nodes, bounds, &mut packing, target)?))
             };
             lengths.map(sequence).collect::<Result<Vec<_>>>()
         };
@@ -97,14 +96,41 @@ impl Schedule {
     }
 }
 
-/// Everything needed to take a tile of rows through time.
+/// A node of a tile that meets memory outside it.
+pub struct Port {
+    pub dtype: DType,
+    pub place: Place,
+    pub bytes: usize,
+    pub window: Window,
+}
+
+impl Port {
+    /// Where its first slot lies in the arena.
+    pub fn range(&self) -> std::ops::Range<usize> {
+        let start = self.place.offset as usize * self.dtype.bytes();
+        start..start + self.bytes
+    }
+}
+
+/// Everything needed to take a tile of rows through time. Its ports are in the order of the body's.
 pub struct TileSchedule {
     pub schedule: Schedule,
     pub layout: Layout,
-    pub windows: HashMap<NodeId, Window>,
-    pub excerpts: Vec<Excerpt>,
-    /// The size in bytes of each node.
-    pub sizes: Vec<usize>,
+    pub carries: Vec<Port>,
+    pub slices: Vec<Option<Port>>,
+    pub stacks: Vec<Port>,
+    /// Each with whether a product adds a whole chunk to it at once.
+    pub totals: Vec<(Port, bool)>,
+    pub goes_on: Option<Port>,
+    /// Each with what it copies from outside the loop.
+    pub excerpts: Vec<(Port, Read)>,
+}
+
+/// The nodes with their long sums in blocks, but for those that the matrix kernel will take, which has its own.
+pub fn in_blocks(nodes: &[Node], stages: &[Stage], totals: &[NodeId]) -> (Vec<Node>, Vec<NodeId>) {
+    block_long_sums(nodes, |id, statement| {
+        is_product(nodes, id, statement, stages[id], totals.contains(&id), prefers_product)
+    })
 }
 
 impl TileSchedule {
@@ -116,9 +142,14 @@ impl TileSchedule {
         outer: &Schedule,
         target: Target,
     ) -> Result<Self> {
-        let Tile { body, layout, windows, excerpts } = tile;
+        let Tile { body: whole_sums, layout, windows, excerpts } = tile;
+        let (nodes, moved) =
+            in_blocks(&whole_sums.nodes, &assign(&whole_sums, prefers_product), &whole_sums.totals);
+        let body = whole_sums.renumbered(nodes, &moved);
         let mut roles = vec![Role::Temporary; body.nodes.len()];
-        body.ports().chain(excerpts.iter().map(|each| each.node)).for_each(|id| roles[id] = Role::Lasting);
+        body.ports()
+            .chain(excerpts.iter().map(|each| moved[each.node]))
+            .for_each(|id| roles[id] = Role::Lasting);
         body.slices.iter().flatten().chain(&body.stacks).for_each(|&id| roles[id] = Role::Streamed);
         let kept: Vec<bool> = roles.iter().map(|&role| role != Role::Temporary).collect();
         let stages = assign(&body, prefers_product);
@@ -142,6 +173,28 @@ impl TileSchedule {
         let shared = Shared { places: &outer.places, bytes: outer.bytes };
         let lengths = [segment.unwrap_or(batch), batch];
         let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target)?;
-        Ok(Self { schedule, layout, windows, excerpts, sizes: body.nodes.iter().map(Node::bytes).collect() })
+        let port_with = |id: NodeId, window: Window| {
+            let node = &whole_sums.nodes[id];
+            Port { dtype: node.dtype, place: schedule.places[moved[id]], bytes: node.bytes(), window }
+        };
+        let port = |id: NodeId| port_with(id, windows[&id].clone());
+        let total = |&id: &NodeId| {
+            let (node, stage) = (&body.nodes[moved[id]], stages[moved[id]]);
+            let is_product = |each| is_product(&body.nodes, moved[id], each, stage, true, prefers_product);
+            (port(id), stage.is_batched() && node.statements.iter().all(is_product))
+        };
+        Ok(Self {
+            layout,
+            carries: whole_sums.carries.iter().map(|carry| port(carry.node)).collect(),
+            slices: whole_sums.slices.iter().map(|id| id.map(port)).collect(),
+            stacks: whole_sums.stacks.iter().copied().map(port).collect(),
+            totals: whole_sums.totals.iter().map(total).collect(),
+            goes_on: whole_sums.goes_on.map(port),
+            excerpts: excerpts
+                .into_iter()
+                .map(|each| (port_with(each.node, each.window), each.source))
+                .collect(),
+            schedule,
+        })
     }
 }

@@ -25,6 +25,8 @@ pub struct Window {
     loops: Vec<(usize, isize, usize, usize)>,
     /// The axis of the array that holds the rows, and how many of its indices make one.
     rows: Option<(usize, usize)>,
+    /// How many axes the array has, apart from one for time.
+    pub rank: usize,
 }
 
 impl Window {
@@ -33,6 +35,7 @@ impl Window {
         Self {
             loops: (0..shape.len()).map(|axis| (shape[axis], strides[axis], axis, 1)).collect(),
             rows: None,
+            rank: shape.len(),
         }
     }
 
@@ -101,7 +104,7 @@ impl Cutter<'_> {
         let per_row = cut[axis + 1];
         let rest = (1..cut.len()).map(|at| (cut[at], local[at], at - 1, 1));
         let loops = [(self.rows, local[0], axis, per_row)].into_iter().chain(rest).collect();
-        Window { loops, rows: Some((axis, per_row)) }
+        Window { loops, rows: Some((axis, per_row)), rank: cut.len() - 1 }
     }
 
     fn window(&self, id: NodeId) -> Window {

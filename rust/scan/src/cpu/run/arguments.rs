@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::array::{Array, ArrayMut};
+use crate::cpu::{Array, ArrayMut, CallOut};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Graph, NodeId};
 
@@ -43,8 +43,7 @@ pub struct Arguments<'a> {
     pub snapshots: Vec<ArrayMut<'a>>,
     pub stacks: Vec<ArrayMut<'a>>,
     pub sums: Vec<ArrayMut<'a>>,
-    /// Asked between chunks, from any thread.
-    pub is_interrupted: &'a (dyn Fn() -> bool + Sync),
+    pub call_out: Option<&'a CallOut<'a>>,
 }
 
 /// The kind and shape of an array.

@@ -1,118 +1,94 @@
 //! Runs a plan: what comes before the loop, the tiles on their threads, and what comes after.
 
 mod arguments;
-mod array;
-mod buffer;
-mod lines;
+mod totals;
 mod worker;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use blocksparse_simd::{Executor, Real};
-use bytemuck::{cast_slice, cast_slice_mut};
+use blocksparse_simd::Executor;
+use bytemuck::cast_slice;
 
 pub use self::arguments::{Arguments, Segments};
-pub use self::array::{Array, ArrayMut};
-use self::array::{Target, Transfer};
-use self::buffer::Buffer;
-use self::worker::TileRun;
-use crate::cpu::kernel::{Memory, Packs, Scratch};
-use crate::cpu::plan::{Plan, Split, Stage, TileSchedule, Window};
+use self::worker::{Job, Worker};
+use crate::cpu::array::{Array, ArrayMut};
+use crate::cpu::idle::Arena;
+use crate::cpu::kernel::{Memory, Scratch};
+use crate::cpu::plan::{Plan, Stage, Tiling};
 use crate::error::Result;
-use crate::ir::access::Access;
 use crate::ir::{DType, NodeId};
 
-/// Below this many points in all, waking other threads takes longer than the work.
-const PARALLEL_WORK: usize = 1 << 16;
+/// For a shorter run, waking other threads costs more than it saves.
+const PARALLEL_SECONDS: f64 = 30e-6;
 
-/// What the threads of one call share.
-struct Team<'a> {
-    plan: &'a Plan,
-    arguments: &'a Arguments<'a>,
-    split: &'a Split,
-    shared: &'a [u8],
-    /// The totals that have rows, or are the same for all rows. Each element is set by one tile.
-    totals: Vec<Option<Mutex<Buffer>>>,
-}
-
-/// An arena that a thread has finished with. It holds that thread's part of the totals over all rows.
-type Finished<'a> = (&'a TileSchedule, Buffer);
-
-fn add<T: Real>(total: &mut [u8], part: &[u8]) {
-    cast_slice_mut::<u8, T>(total)
-        .iter_mut()
-        .zip(cast_slice::<u8, T>(part))
-        .for_each(|(total, &part)| *total += part);
-}
-
-fn bytes_of(offset: isize, dtype: DType, size: usize) -> Range<usize> {
-    let start = offset as usize * dtype.bytes();
-    start..start + size
-}
-
-impl Team<'_> {
-    /// Hands over the totals that are complete after one tile, and clears them for the next.
-    fn flush_totals(&self, tile: &TileSchedule, first_row: usize, arena: &mut [u8]) {
-        for (&id, total) in self.plan.body.totals.iter().zip(&self.totals) {
-            let Some(total) = total else { continue };
-            let (node, window, start) =
-                (&self.plan.body.nodes[id], &tile.windows[&id], tile.schedule.places[id].offset);
-            if first_row == 0 || window.is_split() {
-                let (offset, axes) = window.onto(&Access::dense(&node.shape).strides, first_row);
-                let mut total = total.lock().unwrap_or_else(PoisonError::into_inner);
-                Transfer::new(node.dtype, &axes, false).run(
-                    arena,
-                    (start, 0),
-                    &Target::from(&mut **total),
-                    (offset, 0),
-                    1,
-                );
-            }
-            arena[bytes_of(start, node.dtype, tile.sizes[id])].fill(0);
-        }
+/// Gives each share of the workers a thread. The error is that of the first share that has one.
+fn on_threads(
+    executor: &dyn Executor,
+    shares: &mut [Vec<Worker>],
+    work: impl Fn(&mut Worker) -> Result<()> + Sync,
+) -> Result<()> {
+    if let [only] = shares {
+        return only.iter_mut().try_for_each(work);
     }
+    let shares: Vec<_> = shares.iter_mut().map(|share| Mutex::new((share, Ok(())))).collect();
+    executor.run(shares.len(), &|index| {
+        let (share, outcome) = &mut *shares[index].lock().unwrap_or_else(PoisonError::into_inner);
+        *outcome = share.iter_mut().try_for_each(&work);
+    });
+    shares.into_iter().try_for_each(|share| share.into_inner().unwrap_or_else(PoisonError::into_inner).1)
+}
 
-    fn work<'t>(
-        &self,
-        tiles: &'t [(Range<usize>, Arc<TileSchedule>)],
-        packs: &[(&TileSchedule, Packs)],
-    ) -> Result<Vec<Finished<'t>>> {
-        let (mut scratch, mut finished) = (Scratch::default(), Vec::new());
-        for alike in tiles.chunk_by(|a, b| Arc::ptr_eq(&a.1, &b.1)) {
-            let tile = &*alike[0].1;
-            let (_, packs) =
-                packs.iter().find(|(of, _)| std::ptr::eq(*of, tile)).expect("each schedule has its packs");
-            let mut arena = Buffer::zeroed(tile.schedule.bytes)?;
-            for (rows, _) in alike {
-                let memory = Memory { local: &mut arena, shared: self.shared, packs, scratch: &mut scratch };
-                TileRun { plan: self.plan, arguments: self.arguments, tile, first_row: rows.start, memory }
-                    .run()?;
-                self.flush_totals(tile, rows.start, &mut arena);
-            }
-            finished.push((tile, arena));
+/// Brings every tile to the first step at which all of them stop.
+///
+/// Each has run until it would stop by itself. The loop cannot end before the last of those steps, so the others
+/// go on to that one, and further if they no longer stop there. No tile ever runs a step that the loop would not.
+fn agree_on_stop(executor: &dyn Executor, shares: &mut [Vec<Worker>]) -> Result<()> {
+    loop {
+        let steps = || shares.iter().flatten().map(|worker| worker.step);
+        let furthest = steps().max().unwrap_or(0);
+        if steps().all(|step| step == furthest) {
+            shares.iter_mut().flatten().for_each(Worker::finish);
+            return Ok(());
         }
-        Ok(finished)
+        on_threads(
+            executor,
+            shares,
+            |worker| if worker.step < furthest { worker.advance(furthest) } else { Ok(()) },
+        )?;
     }
 }
 
 impl Plan {
     fn outer_bytes(&self, id: NodeId) -> Range<usize> {
-        bytes_of(self.once.places[id].offset, self.outer.nodes[id].dtype, self.outer.nodes[id].bytes())
+        let node = &self.outer.nodes[id];
+        let start = self.once.places[id].offset as usize * node.dtype.bytes();
+        start..start + node.bytes()
     }
 
-    fn run_once(&self, stage: Stage, arena: &mut [u8]) -> Result<()> {
-        let (packs, scratch) = (&self.once.packing.for_one_call(), &mut Scratch::default());
-        self.once.sequences(stage)[0].1.run(
-            &mut Memory { local: arena, shared: cast_slice::<u64, u8>(&[]), packs, scratch },
+    fn run_once(
+        &self,
+        stage: Stage,
+        local: &mut [u8],
+        arguments: &Arguments,
+        executor: &dyn Executor,
+    ) -> Result<()> {
+        let sequence = &self.once.sequences(stage)[0].1;
+        if sequence.methods.is_empty() {
+            return Ok(());
+        }
+        let (packs, scratch) = (&self.once.packing.for_one_call(), &mut *Scratch::lend());
+        let (shared, helpers) = (cast_slice::<u64, u8>(&[]), (executor.threads() > 1).then_some(executor));
+        sequence.run(
+            &mut Memory { local, shared, packs, scratch, call_out: arguments.call_out, helpers },
             0,
             1,
             false,
         )
     }
 
-    fn before_loop(&self, arguments: &Arguments) -> Result<Buffer> {
-        let mut arena = Buffer::zeroed(self.once.bytes)?;
+    fn before_loop(&self, arguments: &Arguments, executor: &dyn Executor) -> Result<Arena> {
+        let mut arena = Arena::of(self.once.bytes);
         for (id, node) in self.outer.nodes.iter().enumerate() {
             match (node.literal, node.dtype) {
                 (Some(bits), DType::F32) => {
@@ -122,94 +98,88 @@ impl Plan {
                 (None, _) => {}
             }
         }
-        for (id, array) in self
-            .outer
-            .constants
-            .iter()
-            .zip(&arguments.constants)
-            .filter_map(|(id, array)| Some(((*id)?, array)))
-        {
-            let (_, axes) = Window::whole(&array.shape).onto(&array.strides, 0);
-            let to = (self.once.places[id].offset, 0);
-            Transfer::new(array.dtype, &axes, true).run(
-                array.bytes,
-                (0, 0),
-                &Target::from(&mut *arena),
-                to,
-                1,
-            );
+        for (id, array) in self.outer.constants.iter().zip(&arguments.constants) {
+            if let Some(id) = *id {
+                ArrayMut::new(array.dtype, &mut arena[self.outer_bytes(id)], &array.shape, 0)
+                    .copy_from(array)?;
+            }
         }
-        self.run_once(Stage::Before, &mut arena)?;
+        self.run_once(Stage::Before, &mut arena, arguments, executor)?;
         Ok(arena)
     }
 
-    fn after_loop(
+    /// Runs the tiles, and returns the step that they ended at. It leaves the totals in `arena`.
+    fn run_loop(
         &self,
-        arguments: &Arguments,
+        tiling: &Tiling,
+        threads: usize,
         arena: &mut [u8],
-        totals: Vec<Option<Mutex<Buffer>>>,
-        finished: &[Finished],
-    ) -> Result<()> {
-        for ((&inner, &outer), total) in self.body.totals.iter().zip(&self.outer.totals).zip(totals) {
-            let (dtype, target) = (self.outer.nodes[outer].dtype, &mut arena[self.outer_bytes(outer)]);
-            if let Some(total) = total {
-                target.copy_from_slice(&total.into_inner().unwrap_or_else(PoisonError::into_inner));
+        arguments: &Arguments,
+        executor: &dyn Executor,
+    ) -> Result<usize> {
+        let nodes = || self.outer.totals.iter().map(|&id| &self.outer.nodes[id]);
+        let buffers = nodes()
+            .zip(&tiling.is_partial)
+            .map(|(node, is_partial)| (!is_partial).then(|| Arena::of(node.bytes())));
+        let mut buffers: Vec<Option<Arena>> = buffers.collect();
+        let totals: Vec<Option<ArrayMut>> = (buffers.iter_mut().zip(nodes()))
+            .map(|(buffer, node)| Some(ArrayMut::new(node.dtype, &mut buffer.as_mut()?[..], &node.shape, 0)))
+            .collect();
+        let has_helpers = tiling.tiles.len() == 1 && threads > 1;
+        let job = Job { plan: self, arguments, executor, has_helpers, shared: arena, totals: &totals };
+
+        // All tiles but the last have one schedule.
+        let (first, last) = (&tiling.tiles[0].1, &tiling.tiles[tiling.tiles.len() - 1].1);
+        let packs = first.schedule.packing.for_one_call();
+        let last_packs = (!Arc::ptr_eq(first, last)).then(|| last.schedule.packing.for_one_call());
+        let may_stop = self.body.goes_on.is_some();
+        let shares = tiling.tiles.chunks(tiling.tiles.len().div_ceil(threads)).map(|share| {
+            let alike = share.chunk_by(|a, b| !may_stop && Arc::ptr_eq(&a.1, &b.1));
+            let packs_of = |tile| last_packs.as_ref().filter(|_| Arc::ptr_eq(tile, last)).unwrap_or(&packs);
+            alike.map(|tiles| Worker::new(&job, tiles, packs_of(&tiles[0].1))).collect()
+        });
+        let mut shares: Vec<Vec<Worker>> = shares.collect();
+        on_threads(executor, &mut shares, |worker| worker.run())?;
+        if may_stop {
+            agree_on_stop(executor, &mut shares)?;
+        }
+
+        let end = shares[0][0].step;
+        let parts = shares.into_iter().flatten().map(|worker| {
+            (worker.tile.totals.iter().map(|(port, _)| port.range()).collect::<Vec<_>>(), worker.arena)
+        });
+        let parts: Vec<_> = parts.collect();
+        for (index, (&id, buffer)) in self.outer.totals.iter().zip(&buffers).enumerate() {
+            let total = &mut arena[self.outer_bytes(id)];
+            if let Some(whole) = buffer {
+                total.copy_from_slice(whole);
                 continue;
             }
             // Always in the order of the rows, so that results repeat bit for bit.
-            for (tile, local) in finished {
-                let part = &local[bytes_of(tile.schedule.places[inner].offset, dtype, target.len())];
-                if dtype == DType::F32 { add::<f32>(target, part) } else { add::<f64>(target, part) }
-            }
+            let mut parts = parts.iter().map(|(ranges, local)| &local[ranges[index].clone()]);
+            total.copy_from_slice(parts.next().expect("there is a worker"));
+            parts.for_each(|part| totals::add(self.outer.nodes[id].dtype, total, part));
         }
-        self.run_once(Stage::After, arena)?;
-        for (&id, array) in self.outer.sums.iter().zip(&arguments.sums) {
-            let (_, axes) = Window::whole(&array.shape).onto(&array.strides, 0);
-            Transfer::new(array.dtype, &axes, false).run(
-                arena,
-                (self.once.places[id].offset, 0),
-                &array.bytes,
-                (0, 0),
-                1,
-            );
-        }
-        Ok(())
+        Ok(end)
     }
 
-    /// After an error the outputs hold anything.
-    pub fn run(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<()> {
-        let arguments = &*arguments;
+    /// Returns how many steps it ran: all of them, unless the program stops. After an error the outputs hold anything.
+    pub fn run(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
         arguments.check(&self.graph)?;
         let replay = arguments
             .segments
             .filter(|_| self.is_replaying())
             .map(|segments| segments.every.min(arguments.length));
-        let threads = executor.threads();
+        let is_long = self.serial_seconds * arguments.steps.len() as f64 >= PARALLEL_SECONDS;
+        let threads = if is_long { executor.threads() } else { 1 };
         let tiling = self.tiling(threads, replay)?;
-        let mut arena = self.before_loop(arguments)?;
-
-        let total = |&id: &NodeId| match tiling.split.count == 1 || tiling.split.is_partial(id) {
-            true => Ok(None),
-            false => Buffer::zeroed(self.body.nodes[id].bytes()).map(|buffer| Some(Mutex::new(buffer))),
-        };
-        let totals = self.body.totals.iter().map(total).collect::<Result<_>>()?;
-        let run = Team { plan: self, arguments, split: tiling.split, shared: &arena, totals };
-        let schedules = tiling.tiles.chunk_by(|a, b| Arc::ptr_eq(&a.1, &b.1)).map(|alike| &*alike[0].1);
-        let packs: Vec<_> = schedules.map(|tile| (tile, tile.schedule.packing.for_one_call())).collect();
-        let is_long = run.split.work(&self.body).0.saturating_mul(arguments.steps.len()) >= PARALLEL_WORK;
-        let shares: Vec<_> =
-            tiling.tiles.chunks(tiling.tiles.len().div_ceil(if is_long { threads } else { 1 })).collect();
-        let results: Vec<Mutex<Result<Vec<Finished>>>> =
-            shares.iter().map(|_| Mutex::new(Ok(Vec::new()))).collect();
-        executor.run(shares.len(), &|index| {
-            *results[index].lock().unwrap_or_else(PoisonError::into_inner) = run.work(shares[index], &packs);
-        });
-
-        let mut finished = Vec::new();
-        for result in results {
-            finished.extend(result.into_inner().unwrap_or_else(PoisonError::into_inner)?);
+        let mut arena = self.before_loop(arguments, executor)?;
+        let end = self.run_loop(&tiling, threads, &mut arena, arguments, executor)?;
+        self.run_once(Stage::After, &mut arena, arguments, executor)?;
+        for (&id, sum) in self.outer.sums.iter().zip(&mut arguments.sums) {
+            let node = &self.outer.nodes[id];
+            sum.copy_from(&Array::dense(node.dtype, &arena[self.outer_bytes(id)], &node.shape))?;
         }
-        let Team { totals, .. } = run;
-        self.after_loop(arguments, &mut arena, totals, &finished)
+        Ok(end - arguments.steps.start)
     }
 }

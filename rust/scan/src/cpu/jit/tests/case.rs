@@ -92,10 +92,17 @@ impl Case {
     pub fn run_in(&self, local: &mut [u8], target: Target) -> Result<()> {
         let (slots, descending, mut packing) = (self.slots, self.descending, Packing::default());
         let bounds = Bounds { local: local.len(), shared: 0, slots, descending };
-        let sequence = Sequence::new(self.nests.clone(), bounds, &mut packing, target)?;
+        let sequence = Sequence::new(self.nests.clone(), &[], bounds, &mut packing, target)?;
         assert_eq!(sequence.is_one_function(), target.is_compiled());
         let (packs, scratch) = (&packing.for_one_call(), &mut Scratch::default());
-        let mut memory = Memory { local, shared: cast_slice::<u64, u8>(&[]), packs, scratch };
+        let mut memory = Memory {
+            local,
+            shared: cast_slice::<u64, u8>(&[]),
+            packs,
+            scratch,
+            call_out: None,
+            helpers: None,
+        };
         sequence.run(&mut memory, if descending { slots - 1 } else { 0 }, slots, descending)
     }
 

@@ -1,54 +1,14 @@
-//! The caller's arrays, and strided copies between them and an arena.
+//! Strided copies between an array and an arena.
 
 use std::marker::PhantomData;
-
-use bytemuck::Pod;
 
 use super::lines::Hints;
 use crate::ir::DType;
 use crate::ir::access::{Axis, reach};
 
-/// An array to read, with strides in elements.
-#[derive(Clone, Debug)]
-pub struct Array<'a> {
-    pub(crate) dtype: DType,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<isize>,
-    pub(crate) bytes: &'a [u8],
-}
-
-/// An array to fill. Each thread fills its own rows.
-#[derive(Debug)]
-pub struct ArrayMut<'a> {
-    pub(crate) dtype: DType,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<isize>,
-    pub(crate) bytes: Target<'a>,
-}
-
-impl<'a> Array<'a> {
-    /// `data` runs from the first element to the last.
-    pub fn new<T: Pod>(dtype: DType, data: &'a [T], shape: &[usize], strides: &[usize]) -> Self {
-        let strides = strides.iter().map(|&stride| stride as isize).collect();
-        Self { dtype, shape: shape.to_vec(), strides, bytes: bytemuck::cast_slice(data) }
-    }
-}
-
-impl<'a> ArrayMut<'a> {
-    /// `data` is a row-major array of `shape`. Its axis `time`, if it has one, is taken as the first.
-    pub fn new<T: Pod>(dtype: DType, data: &'a mut [T], shape: &[usize], time: usize) -> Self {
-        let (mut shape, mut strides) = (shape.to_vec(), crate::ir::access::Access::dense(shape).strides);
-        if time < shape.len() {
-            shape[..=time].rotate_right(1);
-            strides[..=time].rotate_right(1);
-        }
-        Self { dtype, shape, strides, bytes: Target::from(bytemuck::cast_slice_mut(data)) }
-    }
-}
-
 /// Memory that is written through a shared reference, and never read.
-#[derive(Debug)]
-pub struct Target<'a> {
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a> {
     start: *mut u8,
     len: usize,
     borrow: PhantomData<&'a mut [u8]>,
@@ -58,12 +18,12 @@ pub struct Target<'a> {
 // an array that has no rows, only the thread with the first tile writes; and a dense array gives each row its own
 // elements.
 #[allow(unsafe_code)]
-unsafe impl Sync for Target<'_> {}
+unsafe impl Sync for Destination<'_> {}
 // SAFETY: it stands for a `&mut [u8]`.
 #[allow(unsafe_code)]
-unsafe impl Send for Target<'_> {}
+unsafe impl Send for Destination<'_> {}
 
-impl<'a> From<&'a mut [u8]> for Target<'a> {
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
     }
@@ -107,7 +67,7 @@ impl Transfer {
 
     /// Panics if either side would leave its memory.
     #[allow(unsafe_code)]
-    pub fn run(&self, source: &[u8], from: Cursor, target: &Target, to: Cursor, steps: usize) {
+    pub fn run(&self, source: &[u8], from: Cursor, target: &Destination, to: Cursor, steps: usize) {
         if steps == 0 || self.loops.iter().any(|&(extent, ..)| extent == 0) {
             return;
         }

@@ -1,0 +1,172 @@
+//! The scan engine: a program in JSON becomes a plan, which runs on NumPy arrays or DLPack capsules.
+
+mod op;
+mod view;
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use blocksparse_scan::{Arguments, Array, ArrayMut, DType, Error, KernelCounts, Program, Segments};
+use blocksparse_simd::memory;
+use numpy::PyArray1;
+use pyo3::exceptions::{PyArithmeticError, PyMemoryError, PyOverflowError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use self::view::{View, check_apart};
+use crate::runtime::{executor, without_gil};
+use crate::signals::interruptibly;
+
+fn to_python(error: Error) -> PyErr {
+    match error {
+        Error::Program(_) | Error::CallOut => PyRuntimeError::new_err(error.to_string()),
+        Error::Limit(_) => PyOverflowError::new_err(error.to_string()),
+        Error::Arguments(_) => PyValueError::new_err(error.to_string()),
+        Error::Fault(_) => PyArithmeticError::new_err(error.to_string()),
+        Error::Memory(_) => PyMemoryError::new_err(error.to_string()),
+    }
+}
+
+/// A copy that Python owns, since the arena's memory is soon used again.
+fn to_numpy<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'py, PyAny>> {
+    fn copy<'py, T: numpy::Element + bytemuck::Pod>(
+        py: Python<'py>,
+        array: &Array,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let copy = view::zeros::<T>(py, array.shape())?;
+        View::new(&copy)?.output(0)?.copy_from(array).map_err(to_python)?;
+        Ok(copy)
+    }
+    match array.dtype() {
+        DType::F32 => copy::<f32>(py, array),
+        DType::F64 => copy::<f64>(py, array),
+        DType::I64 => copy::<i64>(py, array),
+    }
+}
+
+fn call_python(
+    function: &Bound<PyAny>,
+    index: usize,
+    operands: &[Array],
+    result: &mut ArrayMut,
+) -> PyResult<()> {
+    let py = function.py();
+    let operands: Vec<_> = operands.iter().map(|operand| to_numpy(py, operand)).collect::<PyResult<_>>()?;
+    let returned = function.call1((index, PyList::new(py, operands)?))?;
+    result.copy_from(&View::new(&returned)?.input()).map_err(to_python)
+}
+
+#[pyclass(frozen, module = "blocksparse._native.scan")]
+struct Plan(blocksparse_scan::Plan);
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(py: Python<'_>, program: &str) -> PyResult<Self> {
+        without_gil(py, || Program::from_json(program).and_then(blocksparse_scan::Plan::new))?
+            .map(Self)
+            .map_err(to_python)
+    }
+
+    #[pyo3(signature = (segment = 1, call_outs = Vec::new()))]
+    fn describe(&self, py: Python<'_>, segment: usize, call_outs: Vec<String>) -> PyResult<String> {
+        without_gil(py, || self.0.describe(executor().threads(), segment, &call_outs))?.map_err(to_python)
+    }
+
+    #[pyo3(signature = (segment = 1))]
+    fn kernels(&self, py: Python<'_>, segment: usize) -> PyResult<HashMap<&'static str, usize>> {
+        let KernelCounts { compiled, interpreted, product, call_out, builtin } =
+            without_gil(py, || self.0.kernels(executor().threads(), segment))?.map_err(to_python)?;
+        Ok(HashMap::from([
+            ("compiled", compiled),
+            ("interpreted", interpreted),
+            ("product", product),
+            ("call_out", call_out),
+            ("builtin", builtin),
+        ]))
+    }
+
+    fn step_seconds(&self, py: Python<'_>) -> PyResult<f64> {
+        without_gil(py, || self.0.step_seconds(executor().threads()))
+    }
+
+    #[pyo3(signature = (
+        *, length, carries, slices, constants, finals, stacks, steps = None, reverse = false, segments = None,
+        snapshots = Vec::new(), stack_axes = Vec::new(), sums = Vec::new(), call_out = None
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        length: usize,
+        carries: Vec<View<'py>>,
+        slices: Vec<Vec<View<'py>>>,
+        constants: Vec<View<'py>>,
+        mut finals: Vec<View<'py>>,
+        mut stacks: Vec<View<'py>>,
+        steps: Option<(usize, usize)>,
+        reverse: bool,
+        segments: Option<(usize, usize)>,
+        mut snapshots: Vec<View<'py>>,
+        stack_axes: Vec<usize>,
+        mut sums: Vec<View<'py>>,
+        call_out: Option<Py<PyAny>>,
+    ) -> PyResult<usize> {
+        fn inputs<'a>(views: &'a [View]) -> Vec<Array<'a>> {
+            views.iter().map(View::input).collect()
+        }
+        /// `times` holds the time axis of the first arrays; that of the others is 0.
+        fn outputs<'a>(views: &'a mut [View], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
+            let times = times.iter().chain(std::iter::repeat(&0));
+            views.iter_mut().zip(times).map(|(view, &time)| view.output(time)).collect()
+        }
+        check_apart(
+            carries.iter().chain(slices.iter().flatten()).chain(&constants),
+            finals.iter().chain(&stacks).chain(&snapshots).chain(&sums),
+        )?;
+        let raised = OnceLock::new();
+        let ask_python = call_out.as_ref().map(|function| {
+            |index: usize, operands: &[Array], result: &mut ArrayMut| {
+                Python::attach(|py| call_python(function.bind(py), index, operands, result)).map_err(
+                    |error| {
+                        raised.get_or_init(|| error);
+                        Error::CallOut
+                    },
+                )
+            }
+        });
+        let (start, end) = steps.unwrap_or((0, length));
+        let mut arguments = Arguments {
+            length,
+            steps: start..end,
+            reverse,
+            segments: segments.map(|(first, every)| Segments { first, every }),
+            carries: inputs(&carries),
+            slices: slices.iter().map(|pieces| inputs(pieces)).collect(),
+            constants: inputs(&constants),
+            finals: outputs(&mut finals, &[])?,
+            snapshots: outputs(&mut snapshots, &[])?,
+            stacks: outputs(&mut stacks, &stack_axes)?,
+            sums: outputs(&mut sums, &[])?,
+            call_out: ask_python.as_ref().map(|function| function as _),
+        };
+        let outcome = interruptibly(py, |executor| self.0.run(&mut arguments, executor))?;
+        outcome.map_err(|error| raised.get().map_or_else(|| to_python(error), |raised| raised.clone_ref(py)))
+    }
+}
+
+/// The group of each element of the carries, if the step is linear in them.
+#[pyfunction]
+fn linear_groups<'py>(py: Python<'py>, program: &str) -> PyResult<Option<Bound<'py, PyArray1<i64>>>> {
+    let groups = without_gil(py, || {
+        let groups = blocksparse_scan::linear_groups(&Program::from_json(program)?);
+        Ok(groups.map(|groups| memory::collect(groups.into_iter().map(i64::from))))
+    })?;
+    Ok(groups.map_err(to_python)?.map(|groups| PyArray1::from_vec(py, groups)))
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<op::Op>()?;
+    module.add_class::<Plan>()?;
+    module.add_function(wrap_pyfunction!(linear_groups, module)?)
+}

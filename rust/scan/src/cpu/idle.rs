@@ -1,0 +1,68 @@
+//! Memory that is kept from one call to the next, which saves a short call its page faults.
+//!
+//! Only the memory is kept. No call relies on what it holds.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::Mutex;
+
+use blocksparse_simd::AlignedVec;
+
+const MOST_BYTES: usize = 64 << 20;
+const MOST_BUFFERS: usize = 64;
+
+/// Each with its size, oldest first. It is never waited for, so a fork that finds it locked only loses the reuse.
+static IDLE: Mutex<VecDeque<(usize, Box<dyn Any + Send>)>> = Mutex::new(VecDeque::new());
+
+/// A buffer that goes back among the idle ones when it is dropped.
+pub struct Lent<T: Any + Send> {
+    bytes: usize,
+    buffer: Option<Box<T>>,
+}
+
+impl<T: Any + Send> Lent<T> {
+    /// An idle buffer that was lent for as many `bytes`, or else a new one.
+    pub fn new(bytes: usize, make: impl FnOnce() -> T) -> Self {
+        let found = IDLE.try_lock().ok().and_then(|mut idle| {
+            let position = idle.iter().rposition(|(size, buffer)| *size == bytes && buffer.is::<T>())?;
+            idle.remove(position)?.1.downcast().ok()
+        });
+        Self { bytes, buffer: Some(found.unwrap_or_else(|| Box::new(make()))) }
+    }
+}
+
+pub type Arena = Lent<AlignedVec<u8>>;
+
+impl Arena {
+    pub fn of(bytes: usize) -> Self {
+        Self::new(bytes, || AlignedVec::zeroed(bytes))
+    }
+}
+
+impl<T: Any + Send> Drop for Lent<T> {
+    fn drop(&mut self) {
+        if self.bytes <= MOST_BYTES / 2
+            && let (Some(buffer), Ok(mut idle)) = (self.buffer.take(), IDLE.try_lock())
+        {
+            idle.push_back((self.bytes, buffer));
+            while idle.len() > MOST_BUFFERS || idle.iter().map(|(size, _)| size).sum::<usize>() > MOST_BYTES {
+                idle.pop_front();
+            }
+        }
+    }
+}
+
+impl<T: Any + Send> Deref for Lent<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.buffer.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl<T: Any + Send> DerefMut for Lent<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.buffer.as_mut().expect("it is taken only when dropped")
+    }
+}

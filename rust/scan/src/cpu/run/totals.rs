@@ -1,0 +1,60 @@
+//! Keeps sums over many steps accurate. An arena holds the sum of the last few hundred steps only, and the
+//! earlier ones are moved to a sum in double precision.
+
+use blocksparse_simd::{Real, memory};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::cpu::plan::Port;
+use crate::ir::DType;
+
+const STEPS_IN_ARENA: usize = 256;
+/// A product adds a whole chunk at once, so it gathers error more slowly.
+const PRODUCT_STEPS_IN_ARENA: usize = 4096;
+
+/// The earlier part of one total.
+#[derive(Clone, Default)]
+pub struct Earlier {
+    /// Empty until something is moved.
+    sum: Vec<f64>,
+    steps_in_arena: usize,
+}
+
+fn exchange<T: Real>(recent: &mut [u8], earlier: &mut [f64], into_arena: bool) {
+    for (recent, earlier) in cast_slice_mut::<u8, T>(recent).iter_mut().zip(earlier) {
+        let sum = *earlier + recent.as_f64();
+        (*recent, *earlier) = if into_arena { (T::from_f64(sum), 0.0) } else { (T::ZERO, sum) };
+    }
+}
+
+impl Earlier {
+    fn exchange(&mut self, port: &Port, arena: &mut [u8], into_arena: bool) {
+        let exchange = if port.dtype == DType::F32 { exchange::<f32> } else { exchange::<f64> };
+        exchange(&mut arena[port.range()], &mut self.sum, into_arena);
+        self.steps_in_arena = 0;
+    }
+
+    /// To be called before `steps` more are added to the arena.
+    pub fn make_room(&mut self, (port, is_product): &(Port, bool), arena: &mut [u8], steps: usize) {
+        if self.steps_in_arena >= if *is_product { PRODUCT_STEPS_IN_ARENA } else { STEPS_IN_ARENA } {
+            if self.sum.is_empty() {
+                self.sum = memory::zeroed(port.bytes / port.dtype.bytes());
+            }
+            self.exchange(port, arena, false);
+        }
+        self.steps_in_arena += steps;
+    }
+
+    /// Leaves the whole total in the arena.
+    pub fn settle(&mut self, port: &Port, arena: &mut [u8]) {
+        self.exchange(port, arena, true);
+    }
+}
+
+/// `total += part`, element by element.
+pub fn add(dtype: DType, total: &mut [u8], part: &[u8]) {
+    fn add_as<T: Real>(total: &mut [u8], part: &[u8]) {
+        let pairs = cast_slice_mut::<u8, T>(total).iter_mut().zip(cast_slice::<u8, T>(part));
+        pairs.for_each(|(total, &part)| *total += part);
+    }
+    if dtype == DType::F32 { add_as::<f32>(total, part) } else { add_as::<f64>(total, part) }
+}
