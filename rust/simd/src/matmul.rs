@@ -268,6 +268,12 @@ fn multiply_panels<T: Real, S: Simd>(
     }
 }
 
+/// Three quarters of the vector registers, of which AVX-512 and NEON have 32 and the other sets 16.
+#[inline(always)]
+const fn most_sums<T: Real, S: Simd>() -> usize {
+    if cfg!(target_arch = "aarch64") || lanes::<T, S>() * size_of::<T>() == 64 { 24 } else { 12 }
+}
+
 /// `M` rows of the product, in the widest tiles that the registers hold.
 #[inline(never)]
 fn multiply_rows<T: Real, S: Simd, const M: usize>(
@@ -283,7 +289,7 @@ fn multiply_rows<T: Real, S: Simd, const M: usize>(
             if M == 1 {
                 done = multiply_tiles::<T, S, M, 8>(*a, *b, c, write, done);
             }
-            if M <= 3 {
+            if 4 * M <= most_sums::<T, S>() {
                 done = multiply_tiles::<T, S, M, 4>(*a, *b, c, write, done);
             }
             done = multiply_tiles::<T, S, M, 2>(*a, *b, c, write, done);
