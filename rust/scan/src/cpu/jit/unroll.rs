@@ -20,8 +20,10 @@ use crate::ir::access::Axis;
 use crate::ir::{DType, Elementwise, Reduction};
 
 /// A body longer than this many machine instructions gains nothing more from unrolling.
-const BODY_COST: usize = 200;
+const BODY_COST: usize = 500;
 const MOST_VECTORS: usize = 16;
+/// Left free for constants, and for the values inside a formula.
+const WORKING_REGISTERS: usize = 3;
 /// With more vectors than this, the wait for one of them is spent on the others.
 const SMALL_VECTORS: usize = 4;
 
@@ -150,14 +152,10 @@ impl Unroller<'_> {
             used.for_each(|term| last_use[term] = last_use[term].max(point));
         }
         let alive = |at: usize| {
-            let is_formula =
-                matches!(terms[at], Term::Elementwise(map, _) if map.cost() > Elementwise::Div.cost());
-            let waiting =
-                (0..=at).filter(|&term| last_use[term] > at && !matches!(terms[term], Term::Literal(_)));
-            waiting.count() + if is_formula { 2 } else { 0 }
+            (0..=at).filter(|&term| last_use[term] > at && !matches!(terms[term], Term::Literal(_))).count()
         };
         let most_alive = (0..terms.len()).map(alive).max().unwrap_or(0).max(1);
-        ((self.registers - 1 - self.pinned()) / most_alive).clamp(1, self.chains.min(MOST_ABREAST))
+        ((self.registers - WORKING_REGISTERS - self.pinned()) / most_alive).clamp(1, self.chains)
     }
 
     fn fold_in<'b>(
@@ -301,15 +299,12 @@ pub fn unroll(instruction: &Instruction, target: Target, resources: &Resources) 
     // Narrower instructions are no slower, and some are faster.
     let bytes = (vector_axis.extent * dtype.bytes()).next_power_of_two().clamp(16, target.vector_bytes());
     let vectors = Vectors { dtype, bytes };
-    let (width, chains) = (vectors.lanes(), registers.div_ceil(4));
+    let (width, chains) = (vectors.lanes(), registers.div_ceil(4).min(MOST_ABREAST));
 
     let moves = vector_axis.strides.iter().map(|stride| if matches!(stride, 0 | 1) { 1 } else { width });
     let whole = (BODY_COST / (nest.cost() + moves.sum::<usize>())).clamp(1, MOST_VECTORS);
-    let budget = Budget {
-        whole,
-        row: whole.clamp(4, registers.div_ceil(2)),
-        turn: 1 << whole.clamp(2, chains).ilog2(),
-    };
+    let budget =
+        Budget { whole, row: whole.clamp(4, registers.div_ceil(2)), turn: 1 << whole.max(2).ilog2() };
     let Shape { repeat, body, leftover } = Shape::choose(&mut outer, vector_axis, width, budget);
     let is_small = body.is_empty() && leftover.len() <= SMALL_VECTORS;
 
