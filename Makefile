@@ -10,7 +10,7 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 
 BENCHES ?= scan_speed scan_costs attention linear_attention layers patterns loop train_step
 
-.PHONY: demo test lint bench dist build
+.PHONY: demo test lint test-arm lint-cross test-memory bench dist build
 
 demo: build
 	$(BIN)/blocksparse train
@@ -26,6 +26,24 @@ lint: build $(VENV)/has-dev
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml blocksparse._native
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+# These three need more tools, which docs/processors.md lists. They need no Python.
+ARM := aarch64-unknown-linux-gnu
+ARM_CRATES ?= --workspace --exclude blocksparse-bindings
+
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-arm:
+	PROPTEST_CASES=24 cargo test --target $(ARM) $(ARM_CRATES) --tests
+
+lint-cross:
+	env -u PYO3_PYTHON PYO3_NO_PYTHON=1 cargo clippy --workspace --all-targets \
+		--target $(ARM) --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
+
+# Valgrind must watch for new code, which may come at the address of code that has been freed.
+test-memory:
+	PROPTEST_CASES=24 cargo test --workspace --exclude blocksparse-bindings --tests --config \
+		"target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --smc-check=all-non-file'"
 
 bench: build $(VENV)/has-bench
 	set -e; for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py; done

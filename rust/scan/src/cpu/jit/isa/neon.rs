@@ -1,5 +1,7 @@
 //! 64-bit Arm with NEON: 32 registers of 16 bytes.
 
+#![allow(clippy::useless_conversion, reason = "dynasm converts the number of each register")]
+
 use dynasmrt::{DynasmApi, SimpleAssembler, dynasm};
 
 use super::{Address, Isa, Jump, Resources, Source, Vectors, Word};
