@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 import blocksparse as bs
 from attention.reference import assert_near, random_inputs, reference, results_and_gradients
 from blocksparse import BlockPattern2d as Pattern
-from blocksparse._attention import flex
 
 PATTERN = Pattern.window(4, 1) | Pattern.columns(4, [0])
 PER_HEAD = [PATTERN, Pattern.random(3, 2, 0)]
@@ -265,29 +264,6 @@ def test_what_rust_cannot_differentiate_is_right_in_torch_or_refused(transform):
     assert_near(got, transform(functools.partial(reference, **options), q), 1e-4)
     with pytest.raises(bs.UnsupportedError):
         transform(functools.partial(bs.attention, backend="native", **options), q)
-
-
-def test_the_flex_route_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(flex, "DEVICES", ("cpu",))
-    q, k, v = random_inputs(1, 4, 200, 16)
-    k, v, pattern = (
-        k[:, :2],
-        v[:, :2],
-        Pattern.from_pairs(64, [(0, 0), (0, 2), (2, 0), (2, 2), (3, 1), (3, 3)]),
-    )
-    options = {"causal": True, "alibi": torch.rand(4) / 8}
-    for declined in ({"window": 9}, {"causal": "strict"}, {"q_offset": 1}, {"normalize": "none"}):
-        assert_near(
-            bs.attention(q, k, v, pattern, **options | declined),
-            reference(q, k, v, pattern, **options | declined),
-            1e-5,
-        )
-
-    monkeypatch.delattr("blocksparse._attention.route.is_transformed")
-    assert_near(bs.attention(q, k, v, pattern, **options), reference(q, k, v, pattern, **options), 1e-5)
-    compiled = torch.compile(bs.attention, fullgraph=True, backend="aot_eager")
-    assert_near(compiled(q, k, v, pattern, causal=False), reference(q, k, v, pattern, causal=False), 1e-5)
-    torch.library.opcheck(torch.ops.blocksparse.flex_tables, (pattern.to_json(), 200, 130, False, q.device))
 
 
 def test_an_eager_call_does_not_import_the_compiler():

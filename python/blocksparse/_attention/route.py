@@ -28,7 +28,7 @@ def attend(
                 check_indices(call.indices)
         call = call._replace(seeds=torch.randint(2**32, (2,), device=call.q.device))
     if call.backend == "auto" and not with_statistics and call.q.device.type in flex.DEVICES:
-        flexed = None if call.is_extended() else flex.attend(call, patterns)
+        flexed = flex.attend(call, patterns)
         if flexed is not None:
             return flexed, None
     if call.backend != "torch" and not call.q.is_cpu:
