@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from . import BlockPattern2d, BlockSparseConfig, attention, scan
+from . import BlockPattern2d, BlockSparseConfig, TopKBlocks, attention, scan
 from .nn import LatentMLP
 
 __all__ = ["ByteModel"]
@@ -92,7 +92,7 @@ class _Recurrence(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, pattern: BlockPattern2d, backend: str) -> None:
+    def __init__(self, pattern: BlockPattern2d | TopKBlocks, backend: str) -> None:
         super().__init__()
         self.pattern, self.backend = pattern, backend
         self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)

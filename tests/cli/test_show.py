@@ -7,7 +7,7 @@ import pytest
 
 from blocksparse import BlockPattern1d as L
 from blocksparse import BlockPattern2d as P
-from blocksparse import BlockSparseConfig
+from blocksparse import BlockSparseConfig, TopKBlocks
 from blocksparse._cli import main
 from blocksparse._patterns import pictures
 
@@ -33,6 +33,15 @@ def test_config(show):
     assert "latent: density 66.7% (2 of 3 blocks, 12 elements)\n██· ██\n" in out
     assert "time: density 56.2% (9 of 4 x 4 tiles, 30 tokens)" in out
     assert out.endswith("██· · ·\n████· ·\n██████·\n██· ████\n")
+
+
+def test_chosen_blocks_are_named_and_the_fixed_ones_drawn(show):
+    top = TopKBlocks(8, 5, P.columns(8, [0]))
+    for value in (top, CONFIG.replace(time=top)):
+        status, out, _ = show(value, "--length", "24")
+        assert status == 0 and out.startswith(str(value)) and "query's 5 chosen blocks" in out
+        assert out.endswith("██· ·\n████·\n██· ██\n")
+    assert "(9 of 9 x 9 tiles" in show(P.neighborhood(1, (3, 3), (1, 1)), "--length", "9")[1]
 
 
 def test_either_pattern_alone(show):

@@ -10,7 +10,7 @@ import torch
 
 from blocksparse import BlockPattern1d as L
 from blocksparse import BlockPattern2d as P
-from blocksparse import BlockSparseConfig
+from blocksparse import BlockSparseConfig, TopKBlocks
 from blocksparse._cli import main, train
 from blocksparse._cli.baseline import plain_copy
 from blocksparse._cli.corpus import LEAST_BYTES, Corpus, read_text
@@ -23,6 +23,8 @@ CONFIGS = {
     "default": BlockSparseConfig.load(train.DEFAULT_CONFIG),
     "odd blocks": BlockSparseConfig(L.from_blocks(7, [0, 3, 146, 999]), P.random(5, 2, 0) | P.strided(5, 4)),
     "nothing on": BlockSparseConfig(L.from_blocks(4, []), P.from_pairs(1, [])),
+    "top k": BlockSparseConfig(L.dense(64), TopKBlocks(16, 2, P.columns(16, [0]))),
+    "neighborhood": BlockSparseConfig(L.dense(64), P.neighborhood(4, (8, 8), (3, 3))),
     "huge blocks": BlockSparseConfig.dense(2**64 - 1, 2**64 - 1),
 }
 

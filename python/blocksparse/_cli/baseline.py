@@ -7,16 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._patterns import TopKBlocks
 from ..demo import ByteModel
 
 
 def plain_copy(model: ByteModel, length: int) -> ByteModel:
     """A model with the same weights and results, for sequences of up to `length` bytes."""
     device = model.head.weight.device
-    visible = model.config.time.mask(length, device=device).tril()
+    time = model.config.time
+    fixed = (time._fixed if isinstance(time, TopKBlocks) else time).mask(length, device=device).tril()
 
     def masked_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, visible[..., : q.shape[2], : k.shape[2]])
+        visible = fixed[..., : q.shape[2], : k.shape[2]]
+        if isinstance(time, TopKBlocks):
+            visible = visible | _best_blocks(q, k, visible, time)
+        return F.scaled_dot_product_attention(q, k, v, visible)
 
     plain = copy.deepcopy(model)
     layer: Any
@@ -26,6 +31,19 @@ def plain_copy(model: ByteModel, length: int) -> ByteModel:
         up, down = layer.mlp.up, layer.mlp.down
         layer.mlp = _MaskedMLP(up, down, model.config.latent.mask(up.out_features, device).flatten())
     return plain
+
+
+@torch.no_grad()
+def _best_blocks(q: Tensor, k: Tensor, fixed: Tensor, top: TopKBlocks) -> Tensor:
+    """The keys of the earlier blocks that each query chooses, among those that `fixed` does not show it."""
+    length = k.shape[2]
+    size = min(top.block_size, length)
+    block = torch.arange(length, device=k.device) // size
+    means = torch.stack([keys.mean(2) for keys in k.split(size, dim=2)], dim=3)
+    is_open = (block[::size] < block[:, None]) & ~fixed[..., ::size]
+    best = (q @ means).masked_fill(~is_open, -torch.inf).topk(min(top.k, means.shape[3])).indices
+    is_best = is_open.new_zeros(*q.shape[:3], means.shape[3]).scatter(3, best, True)
+    return (is_best & is_open)[..., block]
 
 
 def _python_loop(state: Tensor, inputs: Tensor) -> Tensor:

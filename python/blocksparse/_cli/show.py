@@ -9,17 +9,19 @@ import sys
 from dataclasses import dataclass
 
 from .._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError, files, pictures
+from .._patterns.top_k import TopKBlocks, read_time
 from .runs import CONFIG
 from .usage import UsageError, whole_number
 
 _ITEMS_IN_SUMMARY = 32
+
+_Pattern = BlockPattern1d | BlockPattern2d | TopKBlocks
 
 
 @dataclass(frozen=True)
 class Panel:
     """A pattern and how much of it is shown."""
 
-    name: str
     pattern: BlockPattern1d | BlockPattern2d
     blocks: int
     caption: str
@@ -40,11 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
     value = _load(os.path.join(arguments.file, CONFIG) if os.path.isdir(arguments.file) else arguments.file)
     if isinstance(value, BlockSparseConfig):
         panels = [_panel("latent", value.latent, None), _panel("time", value.time, arguments.length)]
-        lines = [f"  {panel.name}: {panel.pattern._core.describe(_ITEMS_IN_SUMMARY)}\n" for panel in panels]
-        summary = f"BlockSparseConfig {{\n{''.join(lines)}}}"
+        latent, time = (describe(each, _ITEMS_IN_SUMMARY) for each in (value.latent, value.time))
+        summary = f"BlockSparseConfig {{\n  latent: {latent}\n  time: {time}\n}}"
     else:
         panels = [_panel(type(value).__name__, value, arguments.length)]
-        summary = value._core.describe(_ITEMS_IN_SUMMARY)
+        summary = describe(value, _ITEMS_IN_SUMMARY)
 
     # Nothing is printed until nothing can fail.
     try:
@@ -60,20 +62,29 @@ def run(arguments: argparse.Namespace) -> None:
     print("\n\n".join(sections))
 
 
-def _load(path: str) -> BlockSparseConfig | BlockPattern2d | BlockPattern1d:
+def describe(pattern: _Pattern, most_items: int) -> str:
+    if not isinstance(pattern, TopKBlocks):
+        return pattern._core.describe(most_items)
+    always = "" if pattern.always is None else f" always=({describe(pattern.always, most_items)})"
+    return f"block_size={pattern.block_size} top_k={pattern.k}{always}"
+
+
+def _load(path: str) -> BlockSparseConfig | _Pattern:
     with files.reading(path) as text:
-        for kind in (BlockSparseConfig, BlockPattern2d, BlockPattern1d):
+        for read in (BlockSparseConfig.from_json, read_time, BlockPattern1d.from_json):
             with contextlib.suppress(PatternError):
-                return kind.from_json(text)
-        # The file is none of the three. Its keys tell whose complaint will help.
+                return read(text)
+        # The file is none of them. Its keys tell whose complaint will help.
         if re.search(r'"(latent|time)"', text, re.IGNORECASE):
             return BlockSparseConfig.from_json(text)
         if re.search(r'"active.?block', text, re.IGNORECASE):
             return BlockPattern1d.from_json(text)
-        return BlockPattern2d.from_json(text)
+        return read_time(text)
 
 
-def _panel(name: str, pattern: BlockPattern1d | BlockPattern2d, length: int | None) -> Panel:
+def _panel(name: str, pattern: _Pattern, length: int | None) -> Panel:
+    if isinstance(pattern, TopKBlocks):
+        return _panel(f"{name}, without each query's {pattern.k} chosen blocks", pattern._fixed, length)
     size = pattern.block_size
     blocks = pictures.default_blocks(pattern._core) if length is None else -(-length // size)
     length = length or blocks * size
@@ -87,7 +98,7 @@ def _panel(name: str, pattern: BlockPattern1d | BlockPattern2d, length: int | No
             raise UsageError(f"--length {length} is {blocks} blocks: {error}") from None
         share, counts = active / blocks**2, f"{active} of {blocks} x {blocks} tiles, {length} tokens"
     percent = f"{share:.1%}" if share == 0 or share >= 0.001 else f"{100 * share:.2g}%"
-    return Panel(name, pattern, blocks, f"{name}: density {percent} ({counts})")
+    return Panel(pattern, blocks, f"{name}: density {percent} ({counts})")
 
 
 def _as_text(panel: Panel) -> str:

@@ -16,11 +16,12 @@ from pathlib import Path
 import torch
 
 from .._backend import BACKENDS
-from .._patterns import BlockSparseConfig
+from .._patterns import BlockSparseConfig, TopKBlocks
 from ..demo import _HIDDEN, ByteModel
 from . import runs, sample
 from .baseline import plain_copy
 from .corpus import Corpus, read_text
+from .show import describe
 from .trainer import BATCH, Trainer, deferred_interrupt, held_out_loss, process_group, rank_and_world
 from .usage import UsageError, usable_device, whole_number
 
@@ -145,14 +146,19 @@ def _describe(model: ByteModel, corpus: Corpus, world: int) -> str:
     hidden = f"{len(latent.indices(_HIDDEN))} of {_HIDDEN} hidden units"
     if (latent._core.largest_index() or 0) * latent.block_size >= _HIDDEN:
         hidden += " (the config's later blocks lie past the end, and are ignored)"
-    seen = int(time_pattern.mask(context).tril().sum()) / math.comb(context + 1, 2)
+    fixed, chosen = (
+        (time_pattern._fixed, " and the chosen ones")
+        if isinstance(time_pattern, TopKBlocks)
+        else (time_pattern, "")
+    )
+    seen = int(fixed.mask(context).tril().sum()) / math.comb(context + 1, 2)
     processes = f" in each of {world} processes" if world > 1 else ""
     return (
         f"text:   {len(corpus.training):,} bytes to train on, {len(corpus.held_out):,} held out\n"
         f"model:  {sum(weight.numel() for weight in model.parameters()):,} parameters, "
         f"{BATCH} x {context} bytes a step{processes}\n"
-        f"latent: {latent._core.describe(8)}: {hidden}\n"
-        f"time:   {time_pattern._core.describe(8)}: {seen:.0%} of the causal pairs"
+        f"latent: {describe(latent, 8)}: {hidden}\n"
+        f"time:   {describe(time_pattern, 8)}: {seen:.0%} of the causal pairs{chosen}"
     )
 
 
