@@ -6,6 +6,7 @@ Name sections to run only those. `--plot FILE` draws time against density.
 import argparse
 import functools
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -68,7 +69,7 @@ def mm_gflops():
     return 2 * 2048**3 / race({"mm": lambda: a @ a}, seconds=0.4)["mm"] / 1e6
 
 
-def compare(label, contenders, inputs, *, pairs, targets=(None, None), seconds=0.5, train=True):
+def compare(label, contenders, inputs, *, pairs, targets=(None, None), seconds=0.5, train=True, agree=True):
     """Race forward and in training. `pairs` counts the visible (query, key) pairs of all heads."""
     inputs = [x.requires_grad_() for x in inputs]
     cotangent = torch.randn_like(contenders["ours"](*inputs))
@@ -84,7 +85,7 @@ def compare(label, contenders, inputs, *, pairs, targets=(None, None), seconds=0
     times = {}
     for (kind, runs, multiply_adds), target in zip(kinds[: 1 + train], targets, strict=False):
         ours = runs["ours"]()
-        for name, run in runs.items():
+        for name, run in runs.items() if agree else ():
             check_agreement(f"{label}, {name}", ours, run(), 1e-3 if cotangent.itemsize > 2 else 3e-2)
         times[kind] = race(runs, seconds=seconds, most=300)
         report(f"{label} {kind}", times[kind], target=target)
@@ -117,6 +118,24 @@ def window():
 
 def sparse():
     causal("diagonal and 12%", scattered(64, 0.12), "gather flex masked", targets=(1.7, 1.5))
+
+
+def small_blocks():
+    """Our own rate of useful work at block 16, as a share of that at block 64."""
+    inputs = [torch.randn(1, 8, LENGTH, 64, requires_grad=True) for _ in "qkv"]
+    cotangent, patterns = torch.randn_like(inputs[0]), {block: scattered(block, 0.12) for block in (16, 64)}
+    pairs = {block: int(pattern.mask(LENGTH).tril().sum()) for block, pattern in patterns.items()}
+
+    def run(pattern, train):
+        with torch.set_grad_enabled(train):
+            out = attention(*inputs, pattern, causal=True)
+        return torch.autograd.grad(out, inputs, cotangent) if train else out
+
+    for kind in ("forward", "train"):
+        times = race({block: functools.partial(run, p, kind == "train") for block, p in patterns.items()})
+        share = pairs[16] / times[16] / (pairs[64] / times[64])
+        verdict = "met" if share >= 0.65 else "MISSED"
+        print(f"{'block 16, 12% ' + kind:<28} {share:7.0%} of the rate at block 64 (target 65%: {verdict})")
 
 
 def shapes():
@@ -162,7 +181,7 @@ def wide():
 
 
 def decoding():
-    def step(label, pattern, heads=8, kv_heads=8, keys=LENGTH, width=64, dtype=torch.float32):
+    def step(label, pattern, heads=8, kv_heads=8, keys=LENGTH, width=64, dtype=torch.float32, target=None):
         slots = pattern.mask(keys)[0, 0, -1].nonzero()[:, 0]
         peer = functools.partial(sdpa, enable_gqa=heads != kv_heads)
         contenders = {"ours": functools.partial(attention, pattern=pattern, causal=True, q_offset=keys - 1)}
@@ -172,41 +191,46 @@ def decoding():
             contenders["gather"] = lambda q, k, v: peer(q, k.index_select(2, slots), v.index_select(2, slots))
         sizes = (heads, 1), (kv_heads, keys), (kv_heads, keys)
         inputs = [torch.randn(1, *size, width, dtype=dtype) for size in sizes]
-        compare(f"decode, {label}", contenders, inputs, pairs=heads * len(slots), train=False)
+        compare(f"decode, {label}", contenders, inputs, pairs=heads * len(slots), targets=[target], train=False)
 
-    step("dense", Pattern.dense(64))
+    step("dense", Pattern.dense(64), target=1)
     step("window", window_and_first(64))
-    step("256 keys", Pattern.dense(64), keys=256)
+    step("256 keys", Pattern.dense(64), keys=256, target=0.8)
     step("32/8 heads", Pattern.dense(64), heads=32, width=128)
     step("bfloat16", Pattern.dense(64), dtype=torch.bfloat16)
 
 
 def growth():
+    check_growth(window_and_first(64), most_time=12)
+
+
+def check_growth(pattern, most_time):
     def train(length):
         inputs = [torch.randn(1, 8, length, 64, requires_grad=True) for _ in "qkv"]
-        cotangent, pattern = torch.randn_like(inputs[0]), window_and_first(64)
+        cotangent = torch.randn_like(inputs[0])
         return lambda: torch.autograd.grad(attention(*inputs, pattern, causal=True), inputs, cotangent)
 
     def peak_megabytes(length):
         command = [sys.executable, "-c", PEAK_MEMORY, str(length)]
-        return int(subprocess.run(command, check=True, capture_output=True).stdout) / 1024
+        return int(subprocess.run(command, input=pickle.dumps(pattern), check=True, capture_output=True).stdout) / 1024
 
     times = race({length: train(length) for length in (LENGTH, 10 * LENGTH)})
     figures = {"time": [times[LENGTH], times[10 * LENGTH]]}
     if os.path.exists("/proc/self/status"):
         figures["memory"] = [peak_megabytes(length) for length in times]
     for name, (short, long) in figures.items():
-        verdict = "met" if long <= 12 * short else "MISSED"
-        print(f"10x the length, training:    {long / short:7.2f}x the {name} (at most 12x: {verdict})")
+        most = most_time if name == "time" else 12
+        verdict = "" if most is None else f" (at most {most}x: {'met' if long <= most * short else 'MISSED'})"
+        print(f"10x the length, training:    {long / short:7.2f}x the {name}{verdict}")
 
 
 PEAK_MEMORY = """
-import sys, torch, blocksparse as bs
+import pickle, sys, torch, blocksparse as bs
+pattern = pickle.load(sys.stdin.buffer)
 def peak():
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 def train(length):
     q, k, v = inputs = [torch.randn(1, 8, length, 64, requires_grad=True) for _ in "qkv"]
-    pattern = bs.BlockPattern2d.window(64, 7) | bs.BlockPattern2d.columns(64, [0])
     torch.autograd.grad(bs.attention(q, k, v, pattern, causal=True).sum(), inputs)
 train(256)
 before = peak()
@@ -246,17 +270,22 @@ def plot(path, length=2048):
     figure.savefig(path, dpi=110)
 
 
-if __name__ == "__main__":
-    sections = {f.__name__: f for f in (dense, window, sparse, shapes, packed, wide, decoding, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_sections(functions, description, plot=None):
+    sections = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
-    parser.add_argument("--plot", metavar="FILE")
+    if plot:
+        parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"no section is called {unknown.pop()}")
     torch.manual_seed(0)
-    if arguments.plot:
+    if plot and arguments.plot:
         plot(arguments.plot)
     else:
         for section in arguments.sections or sections:
             sections[section]()
+
+
+if __name__ == "__main__":
+    run_sections([dense, window, sparse, small_blocks, shapes, packed, wide, decoding, growth], __doc__, plot)
