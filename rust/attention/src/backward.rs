@@ -12,12 +12,13 @@
 //! [shared](crate::shares).
 
 use blocksparse_simd::{
-    AlignedVec, Executor, Matrix, MatrixMut, Real, Scratch, Write, copy_matrix, dispatch, for_each, matmul,
-    memory,
+    AlignedVec, Executor, Matrix, MatrixMut, Real, Write, copy_matrix, dispatch, for_each, memory,
 };
 
-use crate::chunk::Chunk;
-use crate::rows::{add, dot, scale_rows, with_rows};
+use crate::chunk::{CHUNK_KEYS, Chunk};
+use crate::keys::{Fetcher, scaled};
+use crate::products::{RowsMut, add_transposed, multiply};
+use crate::rows::{TileTarget, add, dot, scale_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::{Scorer, TileRows};
 use crate::scores::{PerLane, Scores};
@@ -134,20 +135,29 @@ struct Worker<'a, T> {
     pulls: AlignedVec<T>,
     visible: Visible,
     chunk: Chunk,
-    keys: AlignedVec<T>,
-    gathered: AlignedVec<T>,
-    sums: AlignedVec<T>,
-    scratch: Scratch<T>,
+    keys: Fetcher<T>,
+    values: Fetcher<T>,
+    by_lane: AlignedVec<T>,
     patience: Patience<'a>,
 }
 
 impl<'a, T: Real> Worker<'a, T> {
     fn new(problem: &Problem<'_, T>, executor: &'a dyn Executor) -> Self {
-        let ([pulls, keys, gathered, sums, scratch], (visible, chunk)) = Default::default();
+        let ([pulls, by_lane], (visible, chunk)) = Default::default();
         let mut scorer = Scorer::new();
         scorer.slopes = problem.softcap.map(|_| Scores::new());
         let (grads, patience) = (TileRows::new(), Patience::new(executor));
-        Self { scorer, grads, pulls, visible, chunk, keys, gathered, sums, scratch, patience }
+        Self {
+            scorer,
+            grads,
+            pulls,
+            visible,
+            chunk,
+            keys: Fetcher::new(),
+            values: Fetcher::new(),
+            by_lane,
+            patience,
+        }
     }
 
     fn run(
@@ -206,61 +216,63 @@ impl<'a, T: Real> Worker<'a, T> {
         targets: &mut Targets<'_, T>,
     ) {
         let [shift, pull] = self.load(problem, saved, tile);
-        let Self { scorer, grads, visible, chunk, keys, gathered, sums, scratch, patience, .. } = self;
+        let Self { scorer, grads, visible, chunk, keys, values, by_lane, patience, .. } = self;
         let Problem { k, v, normalize, .. } = problem;
         let spans = visible.spans(problem, tile);
-        let [k_head, v_head] = [k, v].map(|keys| problem.head_of(keys, tile.head));
+        let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
         let plane = |shape| plane_of(problem, tile.batch, tile.head, shape);
-        let width = if targets.q.is_some() { problem.q.shape[3] } else { 0 };
+        let mut grad_q = targets.q.as_deref_mut().map(|rows| TileTarget::new(tile, rows, problem.q.shape[3]));
 
-        with_rows(tile, targets.q.as_deref_mut().unwrap_or_default(), width, sums, |grad_q| {
-            chunk.for_each(spans, tile.len(), grads.panel(), |chunk| {
-                patience.tick();
-                let keys = k.fetch(tile.batch, k_head, &chunk.runs, keys);
-                scorer.score(problem, tile, chunk, keys, scratch);
-                grads.multiply(v.fetch(tile.batch, v_head, &chunk.runs, gathered), chunk, scratch);
-                let weights = &mut scorer.queries.products;
-                problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, &mut grads.products));
-                weights.differentiate(&mut grads.products, chunk, *normalize, &shift, &pull);
-                problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, weights));
-                if *normalize != Normalize::Softmax {
-                    grads.products.mask(chunk, T::ZERO);
-                }
+        chunk.for_each(spans, tile, |chunk| {
+            patience.tick();
+            let keys = keys.fetch(k, k_plane, &chunk.runs, chunk.reading_for_lanes());
+            scorer.score(problem, tile, chunk, keys);
+            grads.multiply(values.fetch(v, v_plane, &chunk.runs, grads.reading()), chunk);
+            let weights = &mut scorer.queries.products;
+            problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, &mut grads.products));
+            weights.differentiate(&mut grads.products, chunk, *normalize, &shift, &pull);
+            problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, weights));
+            if *normalize != Normalize::Softmax {
+                grads.products.mask(chunk, T::ZERO);
+            }
 
-                if let Some(share) = &mut targets.v {
-                    let factors = [weights.matrix(chunk), grads.matrix(chunk)];
-                    add_to_keys(share.plane(plane(v.shape())), chunk, factors, gathered, scratch);
-                }
-                if let Some(share) = &mut targets.bias {
-                    let shape = targets.bias_shape;
-                    add_to_bias(
-                        share.plane(plane(shape)),
-                        shape,
-                        tile,
-                        chunk,
-                        grads.products.matrix(chunk),
-                        gathered,
-                    );
-                }
-                if let Some(terms) = &mut targets.alibi {
-                    alibi::add_gradient(terms, tile, chunk, &mut grads.products);
-                }
-                if let Some(slopes) = &mut scorer.slopes {
-                    softcap::differentiate(chunk, &mut grads.products, slopes);
-                }
-                let grad_products = grads.products.matrix(chunk);
-                if let Some(share) = &mut targets.k {
-                    let factors = [grad_products, scorer.queries.matrix(chunk)];
-                    add_to_keys(share.plane(plane(k.shape())), chunk, factors, gathered, scratch);
-                }
-                if width > 0 {
-                    let rows = MatrixMut::row_major(
-                        &mut grad_q[chunk.lanes.start * width..],
-                        [chunk.lanes.len(), width],
-                    );
-                    matmul(grad_products.transposed(), keys, rows, Write::Accumulate, scratch);
-                }
-            });
+            if let Some(share) = &mut targets.v {
+                add_to_keys(share.plane(plane(v.shape())), v.shape()[3], chunk, weights, grads);
+            }
+            if let Some(share) = &mut targets.bias {
+                let shape = targets.bias_shape;
+                add_to_bias(
+                    share.plane(plane(shape)),
+                    shape,
+                    tile,
+                    chunk,
+                    grads.products.matrix(chunk),
+                    by_lane,
+                );
+            }
+            if let Some(terms) = &mut targets.alibi {
+                alibi::add_gradient(terms, tile, chunk, &mut grads.products);
+            }
+            if let Some(slopes) = &mut scorer.slopes {
+                softcap::differentiate(chunk, &mut grads.products, slopes);
+            }
+            if let Some(sums) = &mut grad_q {
+                add_transposed(
+                    grads.products.set,
+                    grads.products.by_lane(chunk),
+                    keys,
+                    sums.rows(&chunk.lanes),
+                );
+            }
+            if let Some(share) = &mut targets.k {
+                add_to_keys(
+                    share.plane(plane(k.shape())),
+                    k.shape()[3],
+                    chunk,
+                    &grads.products,
+                    &scorer.queries,
+                );
+            }
         });
     }
 }
@@ -268,25 +280,14 @@ impl<'a, T: Real> Worker<'a, T> {
 /// Adds `by_key · by_lane` to the chunk's rows of `plane`.
 fn add_to_keys<T: Real>(
     plane: &mut [T],
+    width: usize,
     chunk: &Chunk,
-    [by_key, by_lane]: [Matrix<'_, T>; 2],
-    buffer: &mut AlignedVec<T>,
-    scratch: &mut Scratch<T>,
+    by_key: &Scores<T>,
+    by_lane: &TileRows<T>,
 ) {
-    let width = by_lane.shape()[1];
-    // Runs shorter than a register tile are multiplied together and then scattered.
-    if chunk.len >= 8 * chunk.runs.len() {
-        for (slots, rows) in chunk.pieces() {
-            let target = MatrixMut::row_major(&mut plane[slots.start * width..], [slots.len(), width]);
-            matmul(by_key.slice_rows(rows), by_lane, target, Write::Accumulate, scratch);
-        }
-        return;
-    }
-    let product = buffer.reuse(chunk.len * width);
-    matmul(by_key, by_lane, MatrixMut::row_major(product, [chunk.len, width]), Write::Overwrite, scratch);
-    dispatch!(_simd => for (slots, rows) in chunk.pieces() {
-        add(&mut plane[slots.start * width..slots.end * width], &product[rows.start * width..]);
-    });
+    let mut starts = [0; CHUNK_KEYS];
+    let target = RowsMut { data: plane, starts: scaled(&chunk.runs, width, &mut starts), width };
+    multiply(by_key.set, by_key.by_key(chunk), by_lane.of_chunk(chunk), target, Write::Accumulate);
 }
 
 fn add_to_bias<T: Real>(
@@ -306,7 +307,7 @@ fn add_to_bias<T: Real>(
                 *only += terms.iter().sum::<T>();
             } else {
                 for (slots, rows) in chunk.pieces() {
-                    add(&mut sums[slots], &terms[rows]);
+                    add(simd, &mut sums[slots], &terms[rows]);
                 }
             }
         }

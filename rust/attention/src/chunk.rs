@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use crate::Span;
+use crate::keys::Reading;
+use crate::schedule::Tile;
 use crate::span::{lane_hull, lane_mask};
 
-/// A multiple of the microkernel's 6 rows, whose scores stay near the L1 cache.
+/// A multiple of every register tile's height, whose scores stay near the L1 cache.
 pub const CHUNK_KEYS: usize = 96;
 
-/// A run of keys this long is read in place. Shorter ones are gathered, since a shallow product is slow.
-const LONG_RUN: usize = 16;
+/// Lanes are left out this many at a time: whole vectors of every kind.
+pub const PANEL: usize = 16;
 
 /// With fewer keys than this, a chunk takes on more lanes instead of ending.
-const LEAST_KEYS: usize = 8;
+const LEAST_KEYS: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Chunk {
@@ -26,18 +28,14 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// Calls `visit` with each chunk of a tile that has `tile_lanes` lanes, in panels of `panel` lanes.
-    pub fn for_each(
-        &mut self,
-        spans: &[Span],
-        tile_lanes: usize,
-        panel: usize,
-        mut visit: impl FnMut(&Self),
-    ) {
+    /// Calls `visit` with each chunk of the spans that a tile sees.
+    pub fn for_each(&mut self, spans: &[Span], tile: &Tile<'_>, mut visit: impl FnMut(&Self)) {
+        // A listed query's chunks must not depend on which others list the same block.
+        let (tile_lanes, follows_lanes) = (tile.len(), tile.adjacent_places().is_some());
         for span in spans {
             let hull = lane_hull(span.lanes);
-            let lanes = hull.start & !(panel - 1)..tile_lanes.min((hull.end + panel - 1) & !(panel - 1));
-            if self.ends_before(&span.keys, &lanes) {
+            let lanes = hull.start / PANEL * PANEL..tile_lanes.min(hull.end.next_multiple_of(PANEL));
+            if follows_lanes && lanes != self.lanes && self.len >= LEAST_KEYS {
                 self.finish(&mut visit);
             }
             let mut keys = span.keys.clone();
@@ -63,16 +61,14 @@ impl Chunk {
         })
     }
 
+    /// How a product that adds to a row for each lane reads the keys or values.
+    pub fn reading_for_lanes(&self) -> Reading {
+        if self.lanes.len() > PANEL { Reading::VectorsOften } else { Reading::Vectors }
+    }
+
     /// The slot of each row.
     pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.runs.iter().cloned().flatten()
-    }
-
-    #[inline]
-    fn ends_before(&self, keys: &Range<usize>, lanes: &Range<usize>) -> bool {
-        let Some(last) = self.runs.last() else { return false };
-        let breaks_a_long_run = last.end != keys.start && last.len().max(keys.len()) >= LONG_RUN;
-        breaks_a_long_run || (*lanes != self.lanes && self.len >= LEAST_KEYS)
     }
 
     #[inline]

@@ -3,10 +3,12 @@
 //! A query's sums, shift and total wait in the outputs from one of its tiles to the next, and are finished when its
 //! band is.
 
-use blocksparse_simd::{AlignedVec, Executor, MatrixMut, Real, Scratch, Write, dispatch, for_each, matmul};
+use blocksparse_simd::{Executor, Real, dispatch, for_each};
 
 use crate::chunk::Chunk;
-use crate::rows::{divide_rows, scale_rows, with_rows};
+use crate::keys::Fetcher;
+use crate::products::add_transposed;
+use crate::rows::{TileTarget, divide_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::Scorer;
 use crate::span::lanes_of;
@@ -59,22 +61,18 @@ struct Worker<'a, T> {
     scorer: Scorer<T>,
     visible: Visible,
     chunk: Chunk,
-    gathered: AlignedVec<T>,
-    sums: AlignedVec<T>,
-    scratch: Scratch<T>,
+    fetcher: Fetcher<T>,
     patience: Patience<'a>,
 }
 
 impl<'a, T: Real> Worker<'a, T> {
     fn new(executor: &'a dyn Executor) -> Self {
-        let ([gathered, sums, scratch], (visible, chunk)) = Default::default();
+        let (visible, chunk) = Default::default();
         Self {
             scorer: Scorer::new(),
             visible,
             chunk,
-            gathered,
-            sums,
-            scratch,
+            fetcher: Fetcher::new(),
             patience: Patience::new(executor),
         }
     }
@@ -94,48 +92,47 @@ impl<'a, T: Real> Worker<'a, T> {
     }
 
     fn attend(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, outputs: &mut Outputs<'_, T>) {
-        let Self { scorer, visible, chunk, gathered, sums, scratch, patience } = self;
+        let Self { scorer, visible, chunk, fetcher, patience } = self;
         let Problem { k, v, normalize, .. } = problem;
         let (width, spans) = (v.shape()[3], visible.spans(problem, tile));
-        let [k_head, v_head] = [k, v].map(|keys| problem.head_of(keys, tile.head));
+        let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
         let (mut shift, mut total) = ([T::min_value(); TILE_QUERIES], [T::ZERO; TILE_QUERIES]);
         for lane in 0..tile.len() {
             (shift[lane], total[lane]) = (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]);
         }
         let mut is_first = tile.adjacent_places().is_some();
         scorer.load(problem, tile, &[problem.scale; TILE_QUERIES]);
+        if problem.is_plain_softmax() {
+            scorer.queries.pack_if_few();
+        }
+        let mut sums = TileTarget::new(tile, outputs.out, width);
 
-        with_rows(tile, outputs.out, width, sums, |out| {
-            chunk.for_each(spans, tile.len(), scorer.queries.panel(), |chunk| {
-                patience.tick();
-                scorer.score(
-                    problem,
-                    tile,
-                    chunk,
-                    k.fetch(tile.batch, k_head, &chunk.runs, gathered),
-                    scratch,
-                );
-                let weights = &mut scorer.queries.products;
-                let sums = &mut out[chunk.lanes.start * width..chunk.lanes.end * width];
-                match normalize {
-                    Normalize::Softmax => {
-                        if let Some(factors) =
-                            weights.softmax(chunk, &mut shift, &mut total).filter(|_| !is_first)
-                        {
-                            dispatch!(_simd => scale_rows(sums, &factors[chunk.lanes.clone()]));
-                        }
+        chunk.for_each(spans, tile, |chunk| {
+            patience.tick();
+            scorer.score(
+                problem,
+                tile,
+                chunk,
+                fetcher.fetch(k, k_plane, &chunk.runs, scorer.queries.reading()),
+            );
+            let weights = &mut scorer.queries.products;
+            match normalize {
+                Normalize::Softmax => {
+                    if let Some(factors) =
+                        weights.softmax(chunk, &mut shift, &mut total).filter(|_| !is_first)
+                    {
+                        sums.scale(&chunk.lanes, &factors);
                     }
-                    Normalize::L1 => weights.add_magnitudes(chunk, &mut total),
-                    Normalize::None => {}
                 }
-                if let Some(dropout) = &problem.dropout {
-                    dropout.apply(tile, chunk, weights);
-                }
-                let values = v.fetch(tile.batch, v_head, &chunk.runs, gathered);
-                let sums = MatrixMut::row_major(sums, [chunk.lanes.len(), width]);
-                matmul(weights.matrix(chunk).transposed(), values, sums, Write::Accumulate, scratch);
-                is_first = false;
-            });
+                Normalize::L1 => weights.add_magnitudes(chunk, &mut total),
+                Normalize::None => {}
+            }
+            if let Some(dropout) = &problem.dropout {
+                dropout.apply(tile, chunk, weights);
+            }
+            let values = fetcher.fetch(v, v_plane, &chunk.runs, chunk.reading_for_lanes());
+            add_transposed(weights.set, weights.by_lane(chunk), values, sums.rows(&chunk.lanes));
+            is_first = false;
         });
 
         if *normalize != Normalize::Softmax {

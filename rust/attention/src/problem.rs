@@ -1,11 +1,8 @@
 //! The inputs of one call.
 
-use std::ops::Range;
+use blocksparse_simd::{Matrix, Real};
 
-use blocksparse_simd::{AlignedVec, Matrix, Real};
-use half::slice::HalfFloatSliceExt;
-
-use crate::{Dropout, Layout};
+use crate::{Dropout, Keys, Layout};
 
 /// `[batch, head, row, column]`, with strides in elements.
 #[derive(Clone, Copy, Debug)]
@@ -46,83 +43,6 @@ impl<'a, T: Copy> Tensor<'a, T> {
     }
 }
 
-/// Keys or values. The 16-bit kinds go with `f32` and are widened a chunk at a time, so that a step of decoding
-/// does not convert the whole cache.
-#[derive(Clone, Copy, Debug)]
-pub enum Keys<'a, T> {
-    Real(Tensor<'a, T>),
-    BFloat16(Tensor<'a, i16>),
-    Float16(Tensor<'a, i16>),
-}
-
-impl<'a, T: Real> Keys<'a, T> {
-    pub fn shape(&self) -> [usize; 4] {
-        match self {
-            Self::Real(tensor) => tensor.shape,
-            Self::BFloat16(tensor) | Self::Float16(tensor) => tensor.shape,
-        }
-    }
-
-    /// The rows `runs` of one head as one matrix: in place if possible, and otherwise gathered into `buffer`.
-    pub(crate) fn fetch<'b>(
-        &self,
-        batch: usize,
-        head: usize,
-        runs: &[Range<usize>],
-        buffer: &'b mut AlignedVec<T>,
-    ) -> Matrix<'b, T>
-    where
-        'a: 'b,
-    {
-        if let (Self::Real(tensor), [run]) = (self, runs) {
-            return tensor.plane(batch, head).slice_rows(run.clone());
-        }
-        let shape = [runs.iter().map(Range::len).sum(), self.shape()[3]];
-        let target = buffer.reuse(shape[0] * shape[1]);
-        match self {
-            Self::Real(tensor) => gather(tensor.plane(batch, head), runs, target, <[T]>::copy_from_slice),
-            Self::BFloat16(tensor) => gather(tensor.plane(batch, head), runs, target, widen_bfloat16),
-            Self::Float16(tensor) => gather(tensor.plane(batch, head), runs, target, widen_float16),
-        }
-        Matrix::row_major(buffer, shape)
-    }
-}
-
-fn gather<E: Copy, T>(
-    plane: Matrix<'_, E>,
-    runs: &[Range<usize>],
-    mut target: &mut [T],
-    copy: fn(&mut [T], &[E]),
-) {
-    let width = plane.shape()[1];
-    for run in runs.iter().filter(|_| width > 0) {
-        let source = plane.slice_rows(run.clone());
-        let rows = target.split_off_mut(..run.len() * width).expect("the target holds every run");
-        if let Some(all) = source.as_slice() {
-            copy(rows, all);
-            continue;
-        }
-        for (index, row) in rows.chunks_exact_mut(width).enumerate() {
-            if source.has_dense_rows() {
-                copy(row, source.row(index));
-            } else {
-                row.chunks_mut(1).enumerate().for_each(|(col, to)| copy(to, &[source.get(index, col)]));
-            }
-        }
-    }
-}
-
-fn widen_bfloat16<T: Real>(target: &mut [T], bits: &[i16]) {
-    // `half` also quietens NaNs, which keeps its loop from being vectorised well.
-    for (to, &bits) in bytemuck::cast_slice_mut::<T, i32>(target).iter_mut().zip(bits) {
-        *to = i32::from(bits) << 16;
-    }
-}
-
-fn widen_float16<T: Real>(target: &mut [T], bits: &[i16]) {
-    bytemuck::cast_slice::<i16, half::f16>(bits).convert_to_f32_slice(bytemuck::cast_slice_mut(target));
-}
-
 /// How a query's scores become weights: each is `f(score) / total`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Normalize {
@@ -155,6 +75,16 @@ pub struct Problem<'a, T> {
 }
 
 impl<T: Real> Problem<'_, T> {
+    /// Whether a softmax is all that happens to the products.
+    pub(crate) fn is_plain_softmax(&self) -> bool {
+        let Self { normalize, softcap, alibi, bias, dropout, .. } = self;
+        *normalize == Normalize::Softmax
+            && softcap.is_none()
+            && alibi.is_none()
+            && bias.is_none()
+            && dropout.is_none()
+    }
+
     /// The head of `keys` that a query head reads.
     pub(crate) fn head_of(&self, keys: &Keys<'_, T>, head: usize) -> usize {
         head / (self.q.shape[1] / keys.shape()[1])

@@ -1,19 +1,28 @@
 //! Loops over dense rows. They are inlined into a `dispatch!`, which vectorises them.
 
-use blocksparse_simd::prelude::*;
-use blocksparse_simd::{AlignedVec, Real, dispatch, lanes, load, splat, store};
+use std::ops::Range;
 
+use blocksparse_simd::prelude::*;
+use blocksparse_simd::{Real, dispatch, lanes, load, splat, store};
+
+use crate::TILE_QUERIES;
+use crate::products::RowsMut;
 use crate::schedule::Tile;
 
 /// Multiplies each of `factors.len()` equal rows by its factor. A factor of 0 gives zeros, even for NaN.
 #[inline(always)]
 pub fn scale_rows<T: Real>(rows: &mut [T], factors: &[T]) {
     for (row, &factor) in rows.chunks_exact_mut((rows.len() / factors.len()).max(1)).zip(factors) {
-        if factor == T::ZERO {
-            row.fill(T::ZERO);
-        } else if factor != T::ONE {
-            row.iter_mut().for_each(|value| *value *= factor);
-        }
+        scale_row(row, factor);
+    }
+}
+
+#[inline(always)]
+fn scale_row<T: Real>(row: &mut [T], factor: T) {
+    if factor == T::ZERO {
+        row.fill(T::ZERO);
+    } else if factor != T::ONE {
+        row.iter_mut().for_each(|value| *value *= factor);
     }
 }
 
@@ -30,8 +39,14 @@ pub fn divide_rows<T: Real>(rows: &mut [T], totals: &[T]) {
 }
 
 #[inline(always)]
-pub fn add<T: Real>(sums: &mut [T], terms: &[T]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+pub fn add<T: Real, S: Simd>(simd: S, sums: &mut [T], terms: &[T]) {
+    let (terms, mut sums) =
+        (terms[..sums.len()].chunks_exact(lanes::<T, S>()), sums.chunks_exact_mut(lanes::<T, S>()));
+    let rest = terms.remainder();
+    for (terms, sums) in terms.zip(&mut sums) {
+        store::<T, S>(load(simd, sums) + load(simd, terms), sums);
+    }
+    sums.into_remainder().iter_mut().zip(rest).for_each(|(sum, &term)| *sum += term);
 }
 
 #[inline(always)]
@@ -45,40 +60,49 @@ pub fn dot<T: Real, S: Simd>(simd: S, a: &[T], b: &[T]) -> T {
     sum.reduce_sum() + rest
 }
 
-/// Unlike `copy_from_slice`, this makes no call for a short row.
+/// `to = from * factor`. A factor of 0 gives zeros, even for NaN.
 #[inline(always)]
-pub fn copy<T: Real, S: Simd>(simd: S, from: &[T], to: &mut [T]) {
+pub fn copy_scaled<T: Real, S: Simd>(simd: S, from: &[T], factor: T, to: &mut [T]) {
+    if factor == T::ZERO {
+        return to[..from.len()].fill(T::ZERO);
+    }
     let (from, mut to) =
         (from.chunks_exact(lanes::<T, S>()), to[..from.len()].chunks_exact_mut(lanes::<T, S>()));
     let rest = from.remainder();
     for (from, to) in from.zip(&mut to) {
-        store::<T, S>(load(simd, from), to);
+        store::<T, S>(load(simd, from) * factor, to);
     }
-    if !rest.is_empty() {
-        to.into_remainder().copy_from_slice(rest);
-    }
+    to.into_remainder().iter_mut().zip(rest).for_each(|(to, &from)| *to = from * factor);
 }
 
-/// Lets `add_to` add to a tile's rows among those of its job, which it gets in the order of the lanes. A tile of
-/// adjacent queries is the first to reach them, and starts from zeros.
-pub fn with_rows<T: Real>(
-    tile: &Tile<'_>,
-    rows: &mut [T],
+/// A tile's rows among those of its job.
+pub struct TileTarget<'a, T> {
+    data: &'a mut [T],
+    starts: [usize; TILE_QUERIES],
     width: usize,
-    buffer: &mut AlignedVec<T>,
-    add_to: impl FnOnce(&mut [T]),
-) {
-    if let Some(places) = tile.adjacent_places() {
-        let rows = &mut rows[places.start * width..places.end * width];
-        rows.fill(T::ZERO);
-        return add_to(rows);
+}
+
+impl<'a, T: Real> TileTarget<'a, T> {
+    /// A tile of adjacent queries is the first to reach its rows, and clears them.
+    pub fn new(tile: &Tile<'_>, data: &'a mut [T], width: usize) -> Self {
+        if let Some(places) = tile.adjacent_places() {
+            data[places.start * width..places.end * width].fill(T::ZERO);
+        }
+        let mut starts = [0; TILE_QUERIES];
+        starts[..tile.len()]
+            .iter_mut()
+            .enumerate()
+            .for_each(|(lane, start)| *start = tile.place(lane) * width);
+        Self { data, starts, width }
     }
-    let gathered = buffer.reuse(tile.len() * width);
-    dispatch!(simd => for lane in 0..tile.len() {
-        copy(simd, &rows[tile.place(lane) * width..][..width], &mut gathered[lane * width..]);
-    });
-    add_to(gathered);
-    dispatch!(simd => for lane in 0..tile.len() {
-        copy(simd, &gathered[lane * width..][..width], &mut rows[tile.place(lane) * width..]);
-    });
+
+    pub fn rows(&mut self, lanes: &Range<usize>) -> RowsMut<'_, T> {
+        RowsMut { data: self.data, starts: &self.starts[lanes.clone()], width: self.width }
+    }
+
+    pub fn scale(&mut self, lanes: &Range<usize>, factors: &[T]) {
+        dispatch!(_simd => for lane in lanes.clone() {
+            scale_row(&mut self.data[self.starts[lane]..][..self.width], factors[lane]);
+        });
+    }
 }

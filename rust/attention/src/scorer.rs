@@ -2,109 +2,118 @@
 
 use std::ops::Range;
 
-use blocksparse_simd::{
-    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Real, Scratch, Simd, Write, copy_matrix, dispatch,
-    matmul, matmul_packed_from,
-};
+use blocksparse_simd::{AlignedVec, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch};
 
 use crate::chunk::Chunk;
-use crate::rows::{copy, scale_rows};
+use crate::keys::Reading;
+use crate::products::{Rows, Strided};
+use crate::rows::copy_scaled;
 use crate::schedule::Tile;
 use crate::scores::{PerLane, Scores};
-use crate::{Normalize, Problem, Tensor, alibi, softcap};
+use crate::{Normalize, Problem, TILE_QUERIES, Tensor, alibi, softcap};
 
 /// Up to this many lanes, a dot product for each beats a product that fills whole vectors.
 const FEW_LANES: usize = 4;
 
-/// Copies the rows of `source` that belong to some lanes, one after another.
+/// Copies the rows of `source` that belong to some lanes, `stride` apart, each times its lane's factor.
 #[inline(always)]
 fn copy_lanes<T: Real, S: Simd>(
     simd: S,
     tile: &Tile<'_>,
     source: Matrix<'_, T>,
     lanes: Range<usize>,
+    factors: &PerLane<T>,
     target: &mut [T],
+    stride: usize,
 ) {
-    let (len, width) = (lanes.len(), source.shape()[1]);
-    if let Some(places) = tile.adjacent_places() {
-        let source = source.slice_rows(places).slice_rows(lanes);
-        return copy_matrix(simd, source, MatrixMut::row_major(target, [len, width]));
-    }
-    for (lane, row) in lanes.zip(target.chunks_exact_mut(width.max(1))) {
-        let place = tile.place(lane);
+    let width = source.shape()[1];
+    for (index, lane) in lanes.enumerate().filter(|_| width > 0) {
+        let (place, factor, row) = (tile.place(lane), factors[lane], &mut target[index * stride..][..width]);
         if source.has_dense_rows() {
-            copy(simd, source.row(place), row);
+            copy_scaled(simd, source.row(place), factor, row);
+        } else if factor == T::ZERO || source.strides()[1] == 0 {
+            row.fill(if factor == T::ZERO { factor } else { source.get(place, 0) * factor });
         } else {
-            row.iter_mut().enumerate().for_each(|(col, to)| *to = source.get(place, col));
+            row.iter_mut().enumerate().for_each(|(col, to)| *to = source.get(place, col) * factor);
         }
     }
 }
 
 /// A tile's rows of the queries or of the result's gradient, and their products with a chunk's keys or values.
 pub struct TileRows<T> {
-    /// Row-major, with rows of zeros up to a whole vector of lanes.
+    /// Padded with zeros, to whole vectors in both directions.
     rows: AlignedVec<T>,
-    shape: [usize; 2],
-    transposed: Packed<T>,
+    width: usize,
+    stride: usize,
+    /// The lanes with their padding, and whether they are few enough for dot products.
+    lanes: usize,
+    is_few: bool,
+    transposed: AlignedVec<T>,
     pub products: Scores<T>,
 }
 
 impl<T: Real> TileRows<T> {
     pub fn new() -> Self {
-        Self {
-            rows: AlignedVec::default(),
-            shape: [0, 0],
-            transposed: Packed::default(),
-            products: Scores::new(),
-        }
+        let [rows, transposed] = Default::default();
+        Self { rows, width: 0, stride: 0, lanes: 0, is_few: false, transposed, products: Scores::new() }
     }
 
     /// Copies the tile's rows of `source`, each times its factor. A factor of 0 gives zeros, even for NaN.
     pub fn load(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>) {
-        let (len, width) = (tile.len(), source.shape[3]);
-        let padded = len.next_multiple_of(self.products.vector);
-        self.shape = [len, width];
+        let (len, width, vector) = (tile.len(), source.shape[3], self.products.vector);
+        // A listed query's result must not depend on how many others list the same block.
+        self.is_few = len <= FEW_LANES.min(vector) && tile.adjacent_places().is_some();
+        let lanes = if self.is_few { len.next_power_of_two() } else { len.next_multiple_of(vector) };
+        let stride = width.next_multiple_of(vector);
+        (self.width, self.stride, self.lanes) = (width, stride, lanes);
         self.products.start_tile(len);
-        let (rows, padding) = self.rows.reuse(padded * width).split_at_mut(len * width);
+        let rows = self.rows.reuse(lanes * stride);
+        rows[if stride == width { len * stride } else { 0 }..].fill(T::ZERO);
         dispatch!(self.products.set, simd => {
-            copy_lanes(simd, tile, tile.rows_of(source), 0..len, rows);
-            scale_rows(rows, &factors[..len]);
+            copy_lanes(simd, tile, tile.rows_of(source), 0..len, factors, rows, stride);
+            if !self.is_few {
+                let target = MatrixMut::row_major(self.transposed.reuse(stride * lanes), [stride, lanes]);
+                copy_matrix(simd, Matrix::row_major(rows, [lanes, stride]).transposed(), target);
+            }
         });
-        if len > FEW_LANES {
-            padding.fill(T::ZERO);
-            self.transposed.repack(Matrix::row_major(&self.rows, [padded, width]).transposed());
+    }
+
+    /// Lets few lanes share a vector of products. See [`Scores::start_packed_tile`].
+    pub fn pack_if_few(&mut self) {
+        if self.is_few {
+            self.products.start_packed_tile(self.lanes);
         }
     }
 
     pub fn row(&self, lane: usize) -> &[T] {
-        &self.rows[lane * self.shape[1]..][..self.shape[1]]
+        &self.rows[lane * self.stride..][..self.width]
     }
 
     /// The rows of the chunk's lanes.
-    pub fn matrix(&self, chunk: &Chunk) -> Matrix<'_, T> {
-        Matrix::row_major(&self.rows, self.shape).slice_rows(chunk.lanes.clone())
-    }
-
-    /// Fills `products` with `keys` times the transposed rows.
-    pub fn multiply(&mut self, keys: Matrix<'_, T>, chunk: &Chunk, scratch: &mut Scratch<T>) {
-        if self.shape[0] > FEW_LANES {
-            let products = self.products.matrix_mut(chunk.len, self.products.whole_vectors(chunk));
-            matmul_packed_from(keys, &self.transposed, chunk.lanes.start, products, Write::Overwrite);
-        } else {
-            let rows = Matrix::row_major(&self.rows, self.shape).transposed();
-            matmul(
-                keys,
-                rows,
-                self.products.matrix_mut(chunk.len, 0..self.shape[0]),
-                Write::Overwrite,
-                scratch,
-            );
+    pub fn of_chunk(&self, chunk: &Chunk) -> Strided<'_, T> {
+        Strided {
+            data: &self.rows[chunk.lanes.start * self.stride..],
+            count: chunk.lanes.len(),
+            stride: self.stride,
         }
     }
 
-    /// The lanes in a panel of the packed rows.
-    pub fn panel(&self) -> usize {
-        PANEL_VECTORS * self.products.vector
+    /// How [`Self::multiply`] reads the keys.
+    pub fn reading(&self) -> Reading {
+        if self.is_few { Reading::Vectors } else { Reading::Elements }
+    }
+
+    /// Fills `products` with `keys` times the transposed rows.
+    pub fn multiply(&mut self, keys: Rows<'_, T>, chunk: &Chunk) {
+        if self.is_few {
+            self.products.dot(keys, Strided { data: &self.rows, count: self.lanes, stride: self.stride });
+        } else {
+            self.products.multiply(
+                chunk,
+                keys,
+                Strided { data: &self.transposed, count: self.width, stride: self.lanes },
+            );
+        }
     }
 }
 
@@ -135,15 +144,8 @@ impl<T: Real> Scorer<T> {
     }
 
     /// Leaves the chunk's scores in `queries.products`. Masked ones are those that give no weight.
-    pub fn score(
-        &mut self,
-        problem: &Problem<'_, T>,
-        tile: &Tile<'_>,
-        chunk: &Chunk,
-        keys: Matrix<'_, T>,
-        scratch: &mut Scratch<T>,
-    ) {
-        self.queries.multiply(keys, chunk, scratch);
+    pub fn score(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, chunk: &Chunk, keys: Rows<'_, T>) {
+        self.queries.multiply(keys, chunk);
         if let Some(cap) = problem.softcap {
             softcap::apply(cap, chunk, &mut self.queries.products, self.slopes.as_mut());
         }
@@ -168,7 +170,7 @@ impl<T: Real> Scorer<T> {
                     source.slice_rows(places).slice_rows(lanes.clone())
                 } else {
                     let by_lane = self.bias_by_lane.reuse(lanes.len() * rows.len());
-                    copy_lanes(simd, tile, source, lanes.clone(), by_lane);
+                    copy_lanes(simd, tile, source, lanes.clone(), &[T::ONE; TILE_QUERIES], by_lane, rows.len());
                     Matrix::row_major(by_lane, [lanes.len(), rows.len()])
                 };
                 copy_matrix(simd, by_lane.transposed(), target);

@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
-    AlignedVec, InstructionSet, Matrix, MatrixMut, Real, Vector, dispatch, lanes, load, splat, store,
+    AlignedVec, InstructionSet, Matrix, Real, Vector, Write, dispatch, lanes, load, splat, store,
 };
 
 use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::exp::exp;
+use crate::keys::scaled;
+use crate::products::{self, Rows, RowsMut, Strided};
 use crate::span::lane_mask;
 use crate::{Normalize, TILE_QUERIES};
 
@@ -23,6 +25,8 @@ const SLACK: f64 = 4.0;
 pub struct Scores<T> {
     data: AlignedVec<T>,
     stride: usize,
+    /// Where each row starts.
+    starts: [usize; CHUNK_KEYS],
     pub set: InstructionSet,
     /// Lanes in a vector.
     pub vector: usize,
@@ -31,14 +35,33 @@ pub struct Scores<T> {
 impl<T: Real> Scores<T> {
     pub fn new() -> Self {
         let set = InstructionSet::current();
-        Self { data: AlignedVec::default(), stride: 0, set, vector: set.lanes::<T>() }
+        Self {
+            data: AlignedVec::default(),
+            stride: 0,
+            starts: [0; CHUNK_KEYS],
+            set,
+            vector: set.lanes::<T>(),
+        }
     }
 
     pub fn start_tile(&mut self, tile_lanes: usize) {
         // An odd number of cache lines from row to row spreads a column over all the sets of the cache.
         let (width, line) = (tile_lanes.next_multiple_of(self.vector), 64 / size_of::<T>());
-        self.stride = if width.is_multiple_of(4 * line) { width + line } else { width };
-        self.data.reuse(CHUNK_KEYS * self.stride);
+        self.set_stride(if width.is_multiple_of(4 * line) { width + line } else { width });
+    }
+
+    /// Packs rows of a few lanes, a power of two, without gaps, so that a vector holds several keys. Of the passes,
+    /// only `mask` and `softmax` can then be used.
+    pub fn start_packed_tile(&mut self, lanes: usize) {
+        self.set_stride(lanes);
+    }
+
+    fn set_stride(&mut self, stride: usize) {
+        if self.stride != stride {
+            self.stride = stride;
+            scaled(std::slice::from_ref(&(0..CHUNK_KEYS)), stride, &mut self.starts);
+            self.data.reuse(CHUNK_KEYS * stride + self.vector);
+        }
     }
 
     #[inline(always)]
@@ -51,8 +74,31 @@ impl<T: Real> Scores<T> {
         Matrix::new(&self.data[chunk.lanes.start..], [chunk.len, chunk.lanes.len()], [self.stride, 1])
     }
 
-    pub fn matrix_mut(&mut self, rows: usize, lanes: Range<usize>) -> MatrixMut<'_, T> {
-        MatrixMut::new(&mut self.data[lanes.start..], [rows, lanes.len()], self.stride)
+    /// The same, as the left operand of a product.
+    pub fn by_key(&self, chunk: &Chunk) -> Rows<'_, T> {
+        Rows { data: &self.data[chunk.lanes.start..], starts: &self.starts[..chunk.len] }
+    }
+
+    /// Likewise, to be transposed.
+    pub fn by_lane(&self, chunk: &Chunk) -> Strided<'_, T> {
+        Strided { data: &self.data[chunk.lanes.start..], count: chunk.len, stride: self.stride }
+    }
+
+    /// Fills the chunk's rows with the products of `keys` and the columns of `transposed`, one for each lane.
+    pub fn multiply(&mut self, chunk: &Chunk, keys: Rows<'_, T>, transposed: Strided<'_, T>) {
+        let lanes = self.whole_vectors(chunk);
+        let target = RowsMut {
+            data: &mut self.data[lanes.start..],
+            starts: &self.starts[..chunk.len],
+            width: lanes.len(),
+        };
+        let right = Strided { data: transposed.data.get(lanes.start..).unwrap_or_default(), ..transposed };
+        products::multiply(self.set, keys, right, target, Write::Overwrite);
+    }
+
+    /// Likewise with a few `rows`.
+    pub fn dot(&mut self, keys: Rows<'_, T>, rows: Strided<'_, T>) {
+        products::dots(self.set, keys, rows, &mut self.data, self.stride);
     }
 
     #[inline(always)]
@@ -96,7 +142,51 @@ impl<T: Real> Scores<T> {
         shift: &mut PerLane<T>,
         total: &mut PerLane<T>,
     ) -> Option<PerLane<T>> {
-        dispatch!(self.set, simd => self.softmax_with(simd, chunk, shift, total))
+        if self.stride < self.vector {
+            dispatch!(self.set, simd => self.packed_softmax(simd, chunk, shift, total))
+        } else {
+            dispatch!(self.set, simd => self.softmax_with(simd, chunk, shift, total))
+        }
+    }
+
+    /// Element `i` of every vector belongs to lane `i % stride`.
+    #[inline(always)]
+    fn packed_softmax<S: Simd>(
+        &mut self,
+        simd: S,
+        chunk: &Chunk,
+        shifts: &mut PerLane<T>,
+        totals: &mut PerLane<T>,
+    ) -> Option<PerLane<T>> {
+        let (vector, stride, len) = (lanes::<T, S>(), self.stride, chunk.len * self.stride);
+        store::<T, S>(splat(simd, T::neg_infinity()), &mut self.data[len..]);
+        let scores = &mut self.data[..len.next_multiple_of(vector)];
+        let mut largest = splat(simd, T::neg_infinity());
+        for scores in scores.chunks_exact(vector) {
+            largest = largest.max(load(simd, scores));
+        }
+        let (mut shift, mut factors) =
+            (Vector::<T, S>::from_fn(simd, |index| shifts[index & (stride - 1)]), None);
+        if largest.simd_gt(shift + T::from_f64(SLACK)).any_true() {
+            for (index, &score) in largest.as_slice().iter().enumerate() {
+                shifts[index & (stride - 1)] = shifts[index & (stride - 1)].max(score);
+            }
+            let moved = Vector::<T, S>::from_fn(simd, |index| shifts[index & (stride - 1)]);
+            let factors = factors.insert([T::ONE; TILE_QUERIES]);
+            store::<T, S>(exp::<T, S>(shift - moved), factors);
+            totals[..stride].iter_mut().zip(factors).for_each(|(total, factor)| *total *= *factor);
+            shift = moved;
+        }
+        let mut sum = splat(simd, T::ZERO);
+        for scores in scores.chunks_exact_mut(vector) {
+            let weight = exp::<T, S>(load(simd, scores) - shift);
+            store::<T, S>(weight, scores);
+            sum += weight;
+        }
+        for (lane, total) in totals[..stride].iter_mut().enumerate() {
+            *total += sum.as_slice()[lane..].iter().step_by(stride).copied().sum::<T>();
+        }
+        factors
     }
 
     #[inline(always)]

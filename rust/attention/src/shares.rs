@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use blocksparse_simd::memory::{self, Grow};
-use blocksparse_simd::{Executor, Real, for_each};
+use blocksparse_simd::{Executor, Real, dispatch, for_each};
 
 use crate::rows::add;
 use crate::schedule::take;
@@ -80,7 +80,7 @@ impl<'a, T: Real> SharedSum<'a, T> {
         for (spill, _) in &self.parts {
             let target = &mut self.sum[spill.planes.start * self.plane_len..][..spill.values.len()];
             let pieces = target.chunks_mut(PIECE).zip(spill.values.chunks(PIECE));
-            for_each(executor, pieces, || (), |(), (sums, terms)| add(sums, terms));
+            for_each(executor, pieces, || (), |(), (sums, terms)| dispatch!(simd => add(simd, sums, terms)));
         }
     }
 }

@@ -14,12 +14,12 @@ use blocksparse_simd::{
 use best::Best;
 pub use candidates::{Candidates, fixed_blocks};
 
+use crate::chunk::CHUNK_KEYS;
+use crate::keys::{Fetcher, Reading};
+use crate::products::Rows;
 use crate::rows::add;
 use crate::schedule::take;
 use crate::{Error, Keys, TILE_QUERIES, Tensor};
-
-/// Keys are summed this many at a time, which bounds both the buffer and the rounding error.
-const SUMMED_KEYS: usize = 128;
 
 /// Fills `means`, `[batch, key head, candidate, width]`, at the candidates that `wanted`, `[batch, candidate]`, marks.
 pub fn find_means<T: Real>(
@@ -31,8 +31,8 @@ pub fn find_means<T: Real>(
 ) {
     let ([_, heads, _, width], count) = (k.shape(), candidates.most());
     let planes = means.chunks_exact_mut((count * width).max(1)).enumerate();
-    let state = || (AlignedVec::default(), AlignedVec::default());
-    for_each(executor, planes, state, |(gathered, partial), (plane, means)| {
+    let state = || (Fetcher::new(), AlignedVec::default());
+    for_each(executor, planes, state, |(fetcher, partial), (plane, means)| {
         let (batch, row) = (plane / heads, candidates.row(plane / heads));
         for (index, (block, mean)) in row.blocks.iter().zip(means.chunks_exact_mut(width)).enumerate() {
             if wanted.is_some_and(|wanted| wanted[batch * count + index] == 0) {
@@ -42,10 +42,14 @@ pub fn find_means<T: Real>(
             mean.fill(T::ZERO);
             let mut total = 0;
             for run in row.runs_of(block) {
-                for start in run.clone().step_by(SUMMED_KEYS) {
-                    let slots = start..run.end.min(start + SUMMED_KEYS);
+                for start in run.clone().step_by(CHUNK_KEYS) {
+                    let slots = start..run.end.min(start + CHUNK_KEYS);
                     total += slots.len();
-                    add_rows(k.fetch(batch, plane % heads, &[slots], gathered), mean, partial);
+                    add_rows(
+                        fetcher.fetch(k, [batch, plane % heads], &[slots], Reading::Elements),
+                        mean,
+                        partial,
+                    );
                 }
             }
             mean.iter_mut().for_each(|sum| *sum /= T::from_f64(total as f64));
@@ -53,18 +57,15 @@ pub fn find_means<T: Real>(
     });
 }
 
-fn add_rows<T: Real>(rows: Matrix<'_, T>, sums: &mut [T], partial: &mut AlignedVec<T>) {
+/// The rows are summed apart first, which keeps the rounding error of a long block small.
+fn add_rows<T: Real>(rows: Rows<'_, T>, sums: &mut [T], partial: &mut AlignedVec<T>) {
     let partial = partial.reuse(sums.len());
     partial.fill(T::ZERO);
-    dispatch!(_simd => {
-        for row in 0..rows.shape()[0] {
-            if rows.has_dense_rows() {
-                add(partial, rows.row(row));
-            } else {
-                partial.iter_mut().enumerate().for_each(|(col, sum)| *sum += rows.get(row, col));
-            }
+    dispatch!(simd => {
+        for &start in rows.starts {
+            add(simd, partial, &rows.data[start..]);
         }
-        add(sums, partial);
+        add(simd, sums, partial);
     });
 }
 

@@ -3,6 +3,9 @@
 //! When each query has its own blocks, neighbours share few keys, and a tile of adjacent queries would be mostly
 //! masked. So a block that few of them list is set aside, to be visited later by a tile of the queries that list
 //! it, wherever they are.
+//!
+//! Blocks that were chosen by content are all set aside. A query then meets its keys in an order that no other
+//! query's choice can change, so a later token cannot alter an earlier result even by rounding.
 
 use std::ops::Range;
 
@@ -29,14 +32,16 @@ pub struct Indices<'a> {
 }
 
 impl<'a> Indices<'a> {
-    pub(super) fn plane(&self, batch: usize, head: usize) -> Lister<'a> {
+    pub(super) fn plane(&self, batch: usize, head: usize, are_chosen: bool) -> Lister<'a> {
         let Self { block_size, query_block_size: height, .. } = *self;
+        let sets_all_aside = are_chosen && self.table.shape[2] > 1;
         Lister {
             table: self.table.plane(batch, head),
             plane: [batch, head],
             block_size,
             height,
-            sets_aside: height < TALL_ROW && block_size >= GATHER_KEYS * height as u64,
+            sets_all_aside,
+            sets_aside: sets_all_aside || height < TALL_ROW && block_size >= GATHER_KEYS * height as u64,
             lanes: Vec::new(),
             found: Vec::new(),
             aside: Vec::new(),
@@ -58,6 +63,7 @@ pub struct Lister<'a> {
     pub block_size: u64,
     height: usize,
     sets_aside: bool,
+    sets_all_aside: bool,
     /// A hash table of blocks with their lanes. It is empty, with no lanes, between calls.
     lanes: Vec<(u64, u64)>,
     found: Vec<(u64, u64)>,
@@ -91,7 +97,7 @@ impl Lister<'_> {
     pub fn spans(&mut self, queries: &Range<usize>, blocks: Blocks<'_>, reach: &Range<usize>) -> Vec<Span> {
         self.find(queries, blocks.holding(reach));
         self.found.retain(|&(block, lanes)| {
-            let is_common = 2 * lanes.count_ones() as usize > queries.len();
+            let is_common = !self.sets_all_aside && 2 * lanes.count_ones() as usize > queries.len();
             if !is_common {
                 self.aside.add(Aside {
                     slots: blocks.slots(block..block + 1),

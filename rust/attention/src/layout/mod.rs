@@ -24,7 +24,7 @@ pub struct Sight<'a> {
     pub patterns: &'a [&'a Pattern2d],
     /// An index into `patterns` for all heads or for each; or nothing, if there is no pattern.
     pub pattern_of_head: &'a [usize],
-    /// Where there is a pattern too, the two must have no block in common.
+    /// Where there is a pattern too, these are the blocks that each query chose from outside it.
     pub indices: Option<Indices<'a>>,
     pub mask: Option<Mask<'a>>,
 }
@@ -71,7 +71,7 @@ impl Layout {
             let planner = Planner {
                 sequence: Arc::clone(&tokens.sequences[sequence]),
                 pattern: pattern.map(|index| sight.patterns[index]),
-                indices: sight.indices.map(|indices| indices.plane(row[0], head[0])),
+                indices: sight.indices.map(|indices| indices.plane(row[0], head[0], pattern.is_some())),
                 mask: sight.mask.map(|mask| mask.plane(row[1], head[1])),
             };
             planner.plan(executor)
