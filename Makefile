@@ -48,8 +48,19 @@ test-memory:
 bench: build $(VENV)/has-bench
 	set -e; for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py; done
 
-dist: $(VENV)/has-base
-	$(BIN)/maturin build --release --sdist --out dist
+# On Linux, zig links against an old glibc, and for both processors. Elsewhere the wheel is this machine's.
+DIST_TARGETS ?= x86_64-unknown-linux-gnu $(ARM)
+
+dist: $(VENV)/has-dist
+	$(BIN)/maturin sdist --out dist
+ifeq ($(shell uname -s),Linux)
+	set -e; for target in $(DIST_TARGETS); do \
+		test -d "$$(rustc --print target-libdir --target $$target)" || rustup target add $$target; \
+		env -u PYO3_PYTHON $(BIN)/maturin build --release --zig --compatibility manylinux2014 --target $$target --out dist; \
+	done
+else
+	$(BIN)/maturin build --release --out dist
+endif
 
 build: $(VENV)/has-base
 	PIP_QUIET=1 $(BIN)/maturin develop --release --quiet
