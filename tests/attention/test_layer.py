@@ -8,6 +8,7 @@ from torch import nn
 
 from attention.reference import assert_near
 from blocksparse import BlockPattern2d as Pattern
+from blocksparse import TopKBlocks
 from blocksparse.nn import BlockSparseAttention
 
 PATTERN = Pattern.window(4, 1) | Pattern.columns(4, [0])
@@ -47,6 +48,8 @@ def test_it_equals_torchs_layer_under_the_mask():
         {},
         {"kv_heads": 2, "head_dim": 6, "alibi": [0.5, 0.25, 0.1, 0.0], "window": 6},
         {"causal": "strict", "normalize": "l1", "pattern": [Pattern.random(2, 2, seed) for seed in range(4)]},
+        {"pattern": TopKBlocks(2, 2, Pattern.columns(2, [0])), "kv_heads": 2, "rotary": 100.0},
+        {"pattern": TopKBlocks(3, 1), "per_document": True, "softcap": 0.5},
     ],
 )
 def test_generating_with_the_cache_equals_the_whole_pass(backend, options):
@@ -135,6 +138,9 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
         {"alibi": [1.0]},
         {"normalize": "l2"},
         {"causal": 1},
+        {"softcap": -1.0},
+        {"rotary": 0.0},
+        {"rotary": 100.0, "head_dim": 3},
     ],
 )
 def test_a_bad_option_is_refused_at_once(options):
@@ -179,8 +185,53 @@ def test_a_saved_layer_still_opens():
         assert_near(layer(saved["x"]), saved["y"], 1e-10)
 
 
-def test_it_compiles_whole_with_and_without_a_cache():
-    layer, x = make(kv_heads=2, alibi=[0.5, 0.25, 0.1, 0.0])
+@pytest.mark.parametrize("name", ["cache.pt", "evicting_cache.pt"])
+def test_a_saved_cache_goes_on_with_its_saved_layer(name):
+    saved = torch.load(SAVED / name, weights_only=False)
+    layer, cache, x = saved["layer"], saved["cache"], saved["x"]
+    with pytest.raises(ValueError, match="cache"):
+        make()[0](x[:, :1], cache=cache)
+    start = cache.length
+    assert_near(layer(x[:, start:], cache=cache), saved["y"][:, start:], 1e-10)
+
+
+def test_rotary_equals_llamas_attention():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(
+        hidden_size=16, num_attention_heads=4, num_key_value_heads=2, attn_implementation="sdpa"
+    )
+    theirs = llama.LlamaAttention(config, 0)
+    layer, x = make(Pattern.dense(4), kv_heads=2, bias=False, rotary=10000.0, dtype=torch.float32)
+    layer.load_state_dict(
+        {key.replace("o_proj", "out_proj"): value for key, value in theirs.state_dict().items()}
+    )
+    x = 4 * x
+    angles = llama.LlamaRotaryEmbedding(config)(x, torch.arange(23)[None])
+    expected = theirs(x, position_embeddings=angles, attention_mask=None)[0]
+    for offset in (None, 10**6, torch.tensor([0, 5, 77])):
+        assert_near(layer(x, offset=offset), expected, 1e-5)
+
+
+@pytest.mark.parametrize("pattern", [PATTERN, TopKBlocks(2, 1, Pattern.columns(2, [0]))])
+def test_a_packed_document_gives_what_it_gives_alone(pattern):
+    layer, x = make(pattern, per_document=True, rotary=100.0)
+    ids = (torch.arange(23) >= 5).long().expand(3, -1)
+    assert_near(layer(x, document_ids=ids)[:, 5:], layer(x[:, 5:]), 1e-10)
+
+
+def test_softcap_bounds_the_scores():
+    layer, x = make(Pattern.full(4), causal=False, softcap=0.3)
+    q, k, v = (p(x).unflatten(2, (4, 4)).transpose(1, 2) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
+    mixed = (0.3 * torch.tanh(q @ k.mT / 2 / 0.3)).softmax(3) @ v
+    assert_near(layer(x), layer.out_proj(mixed.transpose(1, 2).flatten(2)), 1e-10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alibi": [0.5, 0.25, 0.1, 0.0]}, {"pattern": TopKBlocks(2, 2), "rotary": 100.0, "softcap": 2.0}],
+)
+def test_it_compiles_whole_with_and_without_a_cache(options):
+    layer, x = make(kv_heads=2, **options)
     expected = layer(x)
     assert_near(torch.export.export(layer, (x,)).module()(x), expected, 1e-10)
     torch.compiler.reset()

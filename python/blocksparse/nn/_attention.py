@@ -1,103 +1,43 @@
-"""Self-attention with its projections, and its cache for generation."""
+"""Self-attention with its projections."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from .._attention import arguments, attention
+from .._attention import PatternWith, arguments, attention
 from .._backend import check_backend
-from .._patterns import BlockPattern2d
+from .._patterns import BlockPattern2d, TopKBlocks
+from ._cache import AttentionCache
 from ._checks import check_input
-
-
-class AttentionCache:
-    """What one `BlockSparseAttention` layer remembers of earlier tokens. Make it with `layer.new_cache()`."""
-
-    def __init__(self, owner: int) -> None:
-        self._owner = owner
-        self._length = 0
-        self._offset: int | Tensor = 0
-        # By argument of `attention`, as [batch, heads, capacity, width]; masks and ids have 1 head, 1 wide.
-        self._stores: dict[str, Tensor] = {}
-
-    @property
-    def length(self) -> int:
-        """The number of tokens held."""
-        return self._length
-
-    def truncate(self, length: int) -> None:
-        """Forget all but the first `length` tokens."""
-        length = arguments.integer("length", length)
-        if not 0 <= length <= self._length:
-            raise ValueError(f"length={length} is out of range; the cache holds {self._length} tokens")
-        self._length = length
-        self._stores = self._stores if length else {}
-
-    def reorder(self, rows: Tensor) -> None:
-        """Keep these batch rows, in this order and with repeats, as beam search needs."""
-        stores = {name: store.index_select(0, rows.to(store.device)) for name, store in self._stores.items()}
-        if isinstance(self._offset, Tensor) and self._offset.dim():
-            self._offset = self._offset.index_select(0, rows.to(self._offset.device))
-        self._stores = stores
-
-    def __copy__(self) -> Self:
-        twin = type(self)(self._owner)
-        twin._length, twin._offset = self._length, self._offset
-        twin._stores = {name: store.clone() for name, store in self._stores.items()}
-        return twin
-
-    def __repr__(self) -> str:
-        return f"AttentionCache(length={self._length})"
-
-    def _extended(self, new: dict[str, Tensor], *, in_place: bool) -> dict[str, Tensor]:
-        """The stores with `new` after the tokens held. Those stay, so a failure changes nothing."""
-        if not self._length:
-            return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in new.items()}
-        old, k = dict(self._stores), new["k"]
-        if (old["k"].shape[0], old["k"].dtype, old["k"].device) != (k.shape[0], k.dtype, k.device):
-            raise ValueError(
-                f"cache holds {old['k'].shape[0]} rows of {old['k'].dtype} on {old['k'].device}, but x gives "
-                f"{k.shape[0]} rows of {k.dtype} on {k.device}; use cache.reorder(rows), or a new cache"
-            )
-        if ("document_ids" in old) != ("document_ids" in new):
-            raise ValueError("document_ids must be given with every call that uses one cache, or with none")
-        if "key_mask" in old or "key_mask" in new:
-            for stores in (old, new):
-                if "key_mask" not in stores:
-                    stores["key_mask"] = torch.ones_like(stores["k"][:, :1, :, :1], dtype=torch.bool)
-        return {name: self._append(old[name], tensor, in_place) for name, tensor in new.items()}
-
-    def _append(self, store: Tensor, new: Tensor, in_place: bool) -> Tensor:
-        start, end = self._length, self._length + new.shape[2]
-        if not in_place:
-            return torch.cat([store[:, :, :start], new], dim=2)
-        is_frozen = store.requires_grad or (store.is_inference() and not torch.is_inference_mode_enabled())
-        if end > store.shape[2] or is_frozen:
-            # Doubling keeps the copying constant for each token.
-            larger = store.new_empty(*store.shape[:2], 2 * end, store.shape[3])
-            larger[:, :, :start] = store[:, :, :start]
-            store = larger
-        store[:, :, start:end] = new
-        return store
+from ._reach import Patterns, Reach
+from ._rotary import rotated
 
 
 class BlockSparseAttention(nn.Module):
     """Multi-head self-attention over the tiles of `pattern`: `[batch, length, dim]` to the same shape.
 
     `kv_heads` (a divisor of `heads`) groups the keys and values, `head_dim` is `dim // heads` by default,
-    `bias` is that of the four projections, and `dropout` acts in training only. The other options are those
-    of `blocksparse.attention`. The `state_dict` holds `q_proj`, `k_proj`, `v_proj` and `out_proj`.
+    `bias` is that of the four projections, and `dropout` acts in training only. `rotary` is the base of rotary
+    positions, which turn the two halves of a head as in Llama. The other options are those of
+    `blocksparse.attention`. The `state_dict` holds `q_proj`, `k_proj`, `v_proj` and `out_proj`.
     """
 
     __module__ = "blocksparse.nn"
+
+    # For pickles from before these options.
+    softcap: float | None = None
+    rotary: float | None = None
+    per_document: bool = False
 
     def __init__(
         self,
         dim: int,
         heads: int,
-        pattern: BlockPattern2d | Sequence[BlockPattern2d],
+        pattern: Patterns,
         *,
         causal: bool | Literal["strict"],
         kv_heads: int | None = None,
@@ -108,6 +48,9 @@ class BlockSparseAttention(nn.Module):
         window: int | None = None,
         alibi: Tensor | Sequence[float] | None = None,
         dropout: float = 0.0,
+        softcap: float | None = None,
+        rotary: float | None = None,
+        per_document: bool = False,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -120,15 +63,23 @@ class BlockSparseAttention(nn.Module):
         if head_dim is None and self.dim % self.heads:
             raise ValueError(f"heads={heads} must divide dim={dim}, unless head_dim is given")
         self.head_dim = self.dim // self.heads if head_dim is None else _positive("head_dim", head_dim)
+        if not isinstance(pattern, BlockPattern2d | TopKBlocks | Sequence):
+            raise TypeError(
+                f"pattern is a {type(pattern).__name__}; the layer takes a BlockPattern2d, such as a config's .time, "
+                "a list with one for each head, or a TopKBlocks"
+            )
         arguments.patterns(pattern, self.heads)
         arguments.distances(causal, window)
         arguments.normalization(normalize)
         check_backend(backend)
-        self.pattern = pattern if isinstance(pattern, BlockPattern2d) else tuple(pattern)
+        self.pattern = tuple(pattern) if isinstance(pattern, Sequence) else pattern
         self.causal, self.normalize, self.window, self.backend = causal, normalize, window, backend
         self.scale = None if scale is None else arguments.number("scale", scale)
         self.dropout = arguments.probability("dropout", dropout)
         self.alibi = _slopes(alibi, self.heads)
+        self.softcap = None if softcap is None else arguments.softcap(softcap)
+        self.rotary = None if rotary is None else _base(rotary, self.head_dim)
+        self.per_document = _flag("per_document", per_document)
 
         inner, shared = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.q_proj = nn.Linear(self.dim, inner, bias, device, dtype)
@@ -136,11 +87,14 @@ class BlockSparseAttention(nn.Module):
         self.v_proj = nn.Linear(self.dim, shared, bias, device, dtype)
         self.out_proj = nn.Linear(inner, self.dim, bias, device, dtype)
 
-    def new_cache(self) -> AttentionCache:
-        """An empty cache. Passing it with each piece of a sequence equals passing the whole."""
+    def new_cache(self, *, evict: bool = False) -> AttentionCache:
+        """An empty cache. Passing it with each piece of a sequence equals passing the whole.
+
+        With `evict`, it drops the keys that the pattern and the window hide from every later query.
+        """
         if not self.causal:
             raise ValueError("a cache needs causal=True or 'strict'; causal=False sees later tokens")
-        return AttentionCache(id(self))
+        return AttentionCache(id(self), Reach(self.pattern, self.window) if _flag("evict", evict) else None)
 
     def forward(
         self,
@@ -165,43 +119,63 @@ class BlockSparseAttention(nn.Module):
         )
         held, start = 0, 0 if offset is None else offset
         if cache is not None:
-            held = cache._length
+            held = cache.length
             start = cache._offset if held else start.clone() if isinstance(start, Tensor) else start
-            new = {"k": k, "v": v}
-            if key_mask is not None:
-                new["key_mask"] = arguments.key_mask(key_mask, k)[:, None, :, None]
-            if document_ids is not None:
-                new["document_ids"] = arguments.document_ids(document_ids, k)[:, None, :, None]
-            # Autograd needs the keys of earlier calls unchanged.
-            stores = cache._extended(
-                new, in_place=not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-            )
-            whole = {name: store[:, :, : held + x.shape[1]] for name, store in stores.items()}
-            k, v = whole["k"], whole["v"]
-            key_mask, document_ids = (
-                whole[name][:, 0, :, 0] if name in whole else None for name in ("key_mask", "document_ids")
-            )
-        out = attention(
+        first = start + held if held else start
+        if self.rotary is not None:
+            arguments.offset("offset", start, q)
+            q, k = rotated(q, k, self.rotary, first)
+        attend = partial(
+            attention,
             q,
-            k,
-            v,
-            self.pattern,
             causal=self.causal,
             scale=self.scale,
+            softcap=self.softcap,
             normalize=self.normalize,
             window=self.window,
-            q_offset=start + held if held else start,
+            q_offset=first,
             kv_offset=start,
-            key_mask=key_mask,
-            document_ids=document_ids,
+            per_document=self.per_document and document_ids is not None,
             alibi=self.alibi,
-            bias=bias,
             dropout_p=self.dropout if self.training else 0.0,
             backend=self.backend,
         )
-        result: Tensor = self.out_proj(out.transpose(1, 2).flatten(2))
-        if cache is not None:
-            cache._stores, cache._length, cache._offset = stores, held + x.shape[1], start
+        if cache is None:
+            return self._joined(
+                attend(k, v, self.pattern, key_mask=key_mask, document_ids=document_ids, bias=bias)
+            )
+
+        new = {"k": k, "v": v}
+        if key_mask is not None:
+            new["key_mask"] = arguments.key_mask(key_mask, k)[:, None, :, None]
+        if document_ids is not None:
+            new["document_ids"] = arguments.document_ids(document_ids, k)[:, None, :, None]
+        slots, documents, starts = cache._extended(new), cache._documents, None
+        if cache._reach is not None and self.per_document and document_ids is not None:
+            arguments.offset("offset", start, q)
+            documents, starts = cache._with_documents(document_ids, start)
+        if slots.has_dropped and isinstance(bias, Tensor) and bias.shape[-1:] not in ((), (1,)):
+            if bias.shape[-1] != slots.length:
+                raise ValueError(
+                    f"bias has shape {tuple(bias.shape)}; it must cover all {slots.length} tokens so far"
+                )
+            bias = bias.index_select(-1, slots.tokens(bias.device))
+        means = None
+        if isinstance(self.pattern, TopKBlocks) and not torch.compiler.is_compiling():
+            means = cache._means
+        pattern = PatternWith(self.pattern, slots.held if slots.has_dropped else (), starts, means)
+        per_key = {name: slots.view(name)[:, 0, :, 0] for name in slots.stores if name not in ("k", "v")}
+        result = self._joined(attend(slots.view("k"), slots.view("v"), pattern, bias=bias, **per_key))
+        cache._owner, cache._slots, cache._offset, cache._documents = id(self), slots, start, documents
+        if cache._reach is not None:
+            # What stays is worked out in Rust, which a compiler cannot trace.
+            (torch.compiler.disable(cache._evict) if torch.compiler.is_compiling() else cache._evict)(
+                x.shape[1]
+            )
+        return result
+
+    def _joined(self, heads: Tensor) -> Tensor:
+        result: Tensor = self.out_proj(heads.transpose(1, 2).flatten(2))
         return result
 
     def _check(self, x: Tensor, cache: AttentionCache | None, offset: object) -> None:
@@ -214,11 +188,16 @@ class BlockSparseAttention(nn.Module):
             check_input("BlockSparseAttention", x, self.dim, self.q_proj.weight)
         if cache is None:
             return
-        if not isinstance(cache, AttentionCache) or cache._owner != id(self):
+        if not isinstance(cache, AttentionCache) or (cache._owner is not None and cache._owner != id(self)):
             raise ValueError(
                 f"cache={cache!r} is not this layer's; give each layer its own, from layer.new_cache()"
             )
-        if cache._length and offset is not None:
+        if cache._reach is not None and cache._reach != (self.pattern, self.window):
+            raise ValueError(
+                f"cache={cache!r} evicts for the pattern and window that the layer had when it was made; "
+                "make a new one"
+            )
+        if cache.length and offset is not None:
             raise ValueError(
                 f"offset={offset} comes too late; give it with the first call, and the cache keeps it"
             )
@@ -226,6 +205,7 @@ class BlockSparseAttention(nn.Module):
     def extra_repr(self) -> str:
         options = {"dim": self.dim, "heads": self.heads, "pattern": self.pattern, "causal": self.causal}
         defaults = {"kv_heads": self.heads, "normalize": "softmax", "window": None, "dropout": 0.0}
+        defaults |= {"softcap": None, "rotary": None, "per_document": False}
         options |= {
             name: getattr(self, name) for name, usual in defaults.items() if getattr(self, name) != usual
         }
@@ -237,6 +217,21 @@ def _positive(name: str, value: object) -> int:
     if checked < 1:
         raise ValueError(f"{name}={value} must be 1 or more")
     return checked
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} must be True or False")
+    return value
+
+
+def _base(rotary: object, head_dim: int) -> float:
+    base = arguments.number("rotary", rotary)
+    if not 0 < base < math.inf:
+        raise ValueError(f"rotary={rotary} must be a positive base, such as 10000.0, or None")
+    if head_dim % 2:
+        raise ValueError(f"rotary={rotary} turns pairs of features, so head_dim={head_dim} must be even")
+    return base
 
 
 def _slopes(alibi: Tensor | Sequence[float] | None, heads: int) -> Tensor | tuple[float, ...] | None:
