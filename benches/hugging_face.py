@@ -1,52 +1,85 @@
-"""distilgpt2 on 1024 tokens of Python's documentation: perplexity and speed, by kind of attention."""
+"""SmolLM2-135M through `hf.use`, without fine-tuning: `python benches/hugging_face.py [perplexity|prefill|decoding]`.
+
+Each part takes a minute or two on two cores.
+"""
 
 import copy
 import pydoc_data.topics
+import sys
+import time
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from blocksparse import BlockPattern2d, hf
+from blocksparse import BlockPattern2d, TopKBlocks, hf
 from harness import race
 
-MODEL, LENGTH = "distilbert/distilgpt2", 1024
+MODEL, LONG = "HuggingFaceTB/SmolLM2-135M", 8192
+SINK = BlockPattern2d.columns(64, [0])
+# Each query sees 8 blocks of 64.
+PATTERNS = {
+    "window": BlockPattern2d.window(64, 6) | SINK,
+    "top-k": TopKBlocks(64, 5, BlockPattern2d.window(64, 1) | SINK),
+}
+
+
+def perplexity(models, ids):
+    texts = {"2048 tokens": ids[:, :2048], "1024 tokens, twice": ids[:, :1024].repeat(1, 2)}
+    for label, text in texts.items():
+        found = {
+            name: float(model(text, labels=text, use_cache=False).loss.exp())
+            for name, model in models.items()
+        }
+        print(
+            f"perplexity, {label}:",
+            "  ".join(f"{name} {value:.2f}" for name, value in found.items()),
+            flush=True,
+        )
+
+
+def prefill(models, ids):
+    for name, model in models.items():
+        model(ids[:, :256], logits_to_keep=1)
+        start = time.perf_counter()
+        model(ids, logits_to_keep=1)
+        print(f"prefill of {LONG} tokens, {name}: {time.perf_counter() - start:.1f} s", flush=True)
+
+
+def decoding(models, ids):
+    # The time does not depend on which model's keys fill the cache, so the quickest makes them for all.
+    filled = models["window"](ids, logits_to_keep=1).past_key_values
+    caches = {
+        name: DynamicCache() if name == "SDPA" else hf.new_cache(model) for name, model in models.items()
+    }
+    for name, cache in caches.items():
+        for index, layer in enumerate(filled.layers):
+            cache.update(layer.keys, layer.values, index)
+        for _ in range(20):
+            models[name](ids[:, -1:], past_key_values=cache)
+    steps = {
+        name: lambda m=model, c=caches[name]: m(ids[:, -1:], past_key_values=c)
+        for name, model in models.items()
+    }
+    for name, taken in race(steps, seconds=2).items():
+        size = sum(layer.keys.nbytes + layer.values.nbytes for layer in caches[name].layers)
+        size = getattr(caches[name], "nbytes", size)
+        print(f"a token after {LONG}, {name}: {taken:.1f} ms, with a cache of {size / 1e6:.0f} MB")
 
 
 @torch.inference_mode()
-def main():
-    text = " ".join(pydoc_data.topics.topics["execmodel"].split())
+def main(parts):
+    text = pydoc_data.topics.topics["specialnames"]
     ids = AutoTokenizer.from_pretrained(MODEL)(
-        text, return_tensors="pt", truncation=True, max_length=LENGTH
+        text, return_tensors="pt", truncation=True, max_length=LONG
     ).input_ids
     models = {
-        kind: AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation=kind)
-        for kind in ("eager", "sdpa")
+        "SDPA": AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="sdpa", dtype=torch.float32)
     }
-    patterns = {
-        "dense": BlockPattern2d.dense(64),
-        "4 blocks and block 0": BlockPattern2d.window(64, 3) | BlockPattern2d.columns(64, [0]),
-        "4 blocks alone": BlockPattern2d.window(64, 3),
-    }
-    models |= {name: hf.use(copy.deepcopy(models["eager"]), pattern) for name, pattern in patterns.items()}
-
-    def next_token(model):
-        cache = model(ids[:, :-1], logits_to_keep=1).past_key_values
-
-        def step():
-            model(ids[:, -1:], past_key_values=cache)
-            cache.crop(-1)
-
-        return step
-
-    prompts = race(
-        {name: lambda m=model: m(ids, logits_to_keep=1) for name, model in models.items()}, seconds=2
-    )
-    tokens = race({name: next_token(model) for name, model in models.items()}, seconds=0.5)
-    print(f"{ids.shape[1]} tokens{'perplexity':>22}{'prompt ms':>12}{'token ms':>12}")
-    for name, model in models.items():
-        perplexity = float(model(ids, labels=ids).loss.exp())
-        print(f"{name:<22}{perplexity:11.2f}{prompts[name]:12.0f}{tokens[name]:12.1f}")
+    models |= {name: hf.use(copy.deepcopy(models["SDPA"]), pattern) for name, pattern in PATTERNS.items()}
+    for part in (perplexity, prefill, decoding):
+        if not parts or part.__name__ in parts:
+            part(models, ids)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,146 +1,90 @@
-"""From the mask that transformers would build to the arguments of `attention`.
-
-Transformers describes a mask as nested closures over (batch, head, query, key) and gives that, with the
-padding and the cache's offsets, to a mask function, whose result it hands to every attention layer.
-`describe` reads the closures into a `Mask` instead of calling them, so nothing of size length x length is
-made. On the way to the layers only a 4-D tensor is sure to survive (generation, checkpointing, hooks), so a
-`Mask` travels packed in one.
-"""
+"""A model's mask in the terms of `attention`, and how to find those terms in a mask that is a tensor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backend import UnsupportedError
-
-_MAGIC = int.from_bytes(b"blocks")
-_HEADER = 9
-
 
 class Mask(NamedTuple):
-    causal: bool
-    window: int | None
-    q_offset: int
-    kv_offset: int
-    left_padding: Tensor | None = None  # [batch]
-    key_mask: Tensor | None = None
-    document_ids: Tensor | None = None
-
-    def pack(self, batch: int) -> Tensor:
-        """On the CPU, so that reading it back does not wait for an accelerator."""
-        parts = [self.left_padding, self.key_mask, self.document_ids]
-        tables = [
-            torch.empty(batch, 0, device="cpu") if x is None else x.cpu().view(batch, -1) for x in parts
-        ]
-        widths = [table.shape[1] for table in tables]
-        fields = [_MAGIC, self.causal, self.window or 0, self.q_offset, self.kv_offset, *widths, sum(widths)]
-        header = torch.tensor(fields, device="cpu").expand(batch, -1)
-        return torch.cat([header, *(table.long() for table in tables)], dim=1)[:, None, None]
-
-    @classmethod
-    def unpack(cls, packed: object, device: torch.device) -> Self:
-        header: list[int] = []
-        if isinstance(packed, Tensor) and packed.dtype == torch.int64 and packed.shape[1:3] == (1, 1):
-            rows = packed[:, 0, 0].cpu()
-            header = rows[0, :_HEADER].tolist()
-        if len(header) != _HEADER or header[0] != _MAGIC or rows.shape[1] != _HEADER + header[-1]:
-            raise UnsupportedError(
-                f"attention_mask of shape {tuple(getattr(packed, 'shape', ()))} was prepared by the caller "
-                "or changed by the model, and says nothing of positions; pass a 2-D padding mask, and "
-                "position_ids for packed sequences"
-            )
-        _, causal, window, q_offset, kv_offset, *widths, _ = header
-        left_padding, key_mask, ids = rows[:, _HEADER:].split(widths, dim=1)
-        return cls(
-            bool(causal),
-            window or None,
-            q_offset,
-            kv_offset,
-            left_padding[:, 0] if widths[0] else None,
-            key_mask.bool().to(device, non_blocking=True) if widths[1] else None,
-            ids.to(device, non_blocking=True) if widths[2] else None,
-        )
-
-
-@dataclass
-class _Rules:
-    """The rules that a mask's closures join by "and"."""
+    """A query sees a key if all of this allows it. Offsets count tokens, padding included."""
 
     causal: bool = False
-    past_windows: list[int] = field(default_factory=list)
-    windows: list[int] = field(default_factory=list)
-    labels: list[Tensor] = field(default_factory=list)  # A query sees the keys that share all its labels.
-
-    def read(self, function: Callable[..., Any], positions: Tensor) -> None:
-        name = getattr(function, "__qualname__", repr(function)).partition(".<locals>")[0]
-        is_known = getattr(function, "__module__", None) == "transformers.masking_utils"
-        cells = (
-            zip(function.__code__.co_freevars, function.__closure__ or (), strict=True) if is_known else ()
-        )
-        captured = {variable: cell.cell_contents for variable, cell in cells}
-        match name if is_known else None:
-            case "and_masks":
-                for operand in captured["mask_functions"]:
-                    self.read(operand, positions)
-            case "causal_mask_function":
-                self.causal = True
-            case "bidirectional_mask_function":
-                pass
-            case "sliding_window_overlay":
-                self.past_windows.append(captured["sliding_window"])
-            case "sliding_window_bidirectional_overlay":
-                self.windows.append(captured["sliding_window"] + 1)
-            case "chunked_overlay":
-                self.labels.append(
-                    (positions - captured["left_padding"].cpu()[:, None]) // captured["chunk_size"]
-                )
-            case "packed_sequence_mask_function":
-                self.labels.append(captured["packed_sequence_mask"].cpu().gather(1, positions))
-            case "remap_positions_for_packed_sequence":
-                # Within a packed sequence the positions are consecutive, so distances do not change.
-                self.read(captured["mask_function"], captured["position_ids"].cpu().gather(1, positions))
-            case _:
-                raise _unsupported(name)
+    window: int | None = None
+    q_offset: int = 0
+    kv_offset: int = 0
+    # `[batch]` on the CPU: the token that each row's tiles count from.
+    origins: Tensor | None = None
+    has_doubtful_origins: bool = False
+    key_mask: Tensor | None = None
+    document_ids: Tensor | None = None
+    per_document: bool = False
+    # Where tiles count from something else than the first token with the query's id.
+    document_starts: Tensor | None = None
+    function: Callable[..., Tensor] | None = None  # Of batch row, head, query index and key slot.
+    looks_ahead: bool = False  # Whether `function` was seen to show a later key.
+    visible: Tensor | None = None
+    bias: Tensor | None = None
 
 
-def _unsupported(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"this model's mask_function uses {name}, which blocksparse.hf cannot honour; "
-        'go back with model.set_attn_implementation("sdpa")'
-    )
+def from_tensor(
+    mask: Tensor,
+    query: Tensor,
+    key: Tensor,
+    position_ids: Tensor | None,
+    may_be_cached: bool,
+    is_choice: bool,
+) -> Mask:
+    """Reads a boolean mask as SDPA does, and any other as eager attention does, by adding it to the scores.
+
+    The tensor alone gives the right values. The rest is found so that tiles start where the sequences do,
+    and so that a `TopKBlocks` does not spend its choice on hidden keys. A mask that `is_choice` holds the model's
+    own choice of keys, and so says nothing of where sequences start.
+    """
+    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+    if not (batch and queries and keys):
+        return Mask()
+    visible, bias = _split(mask[(None,) * (4 - mask.dim())].to(query.device), query.dtype)
+    seen = visible.any(1).expand(-1, queries, keys)
+    key_mask = seen.any(1).expand(batch, -1)
+    found = Mask(key_mask=None if is_choice or key_mask.all() else key_mask, visible=visible, bias=bias)
+    if queries > keys or (queries < keys and not may_be_cached):
+        return found
+
+    # The queries are the last tokens, but for the unused slots of a static cache: hidden, and full of zeros.
+    end = keys
+    if queries < keys and not key_mask[:, -1].any():
+        is_used = key_mask.any(0) | key.any(3).any(1).any(0)
+        end = max(queries, keys - int(is_used.flip(0).byte().argmax()))
+    slots = torch.arange(end - queries, end, device=query.device)
+    sees_any = seen.any(2)
+    first = torch.where(sees_any, seen.byte().argmax(2), slots).minimum(slots)
+    last = torch.where(sees_any, keys - 1 - seen.flip(2).byte().argmax(2), slots).maximum(slots)
+    found = found._replace(causal=bool((last == slots).all()), q_offset=end - queries)
+
+    if end > queries or is_choice:
+        origins = hidden = torch.where(sees_any, first, end).amin(1).expand(batch)
+        if position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
+            # The first keys may be hidden by a window, or gone from a sliding cache, rather than be padding.
+            origins = origins.minimum(end - 1 - position_ids[:, -1].to(slots.device))
+        is_doubtful = not is_choice and bool(((origins >= 0) & (origins < hidden)).any())
+        return found._replace(origins=origins.cpu(), has_doubtful_origins=is_doubtful)
+
+    # A sequence starts where no query looks across, in either direction.
+    none_back, none_ahead = first.flip(1).cummin(1).values.flip(1) == slots, last.cummax(1).values == slots
+    starts = none_back[:, 1:] & none_ahead[:, :-1]
+    if not starts.any():
+        return found
+    ids = torch.nn.functional.pad(starts, (1, keys - end)).cumsum(1).expand(batch, -1)
+    return found._replace(document_ids=ids, per_document=True)
 
 
-def describe(
-    batch_size: int,
-    kv_length: int,
-    mask_function: Callable[..., Any],
-    q_offset: int | Tensor = 0,
-    kv_offset: int | Tensor = 0,
-    attention_mask: Tensor | None = None,
-    cache_position: Tensor | None = None,
-    **_: object,
-) -> Tensor:
-    """The mask function that transformers calls, once for each kind of layer in a forward pass."""
-    # Early 5.x releases give the queries' positions in place of their offset.
-    q_offset, kv_offset = int(q_offset if cache_position is None else cache_position[0]), int(kv_offset)
-    rules = _Rules()
-    rules.read(
-        mask_function, torch.arange(kv_offset, kv_offset + kv_length, device="cpu").expand(batch_size, -1)
-    )
-    if rules.past_windows and not rules.causal:
-        raise _unsupported("sliding_window_overlay without causality")
-    mask = Mask(rules.causal, min(rules.past_windows + rules.windows, default=None), q_offset, kv_offset)
-
-    if rules.labels:
-        _, ids = torch.stack(rules.labels, dim=2).flatten(0, 1).unique(dim=0, return_inverse=True)
-        mask = mask._replace(document_ids=ids)
-    if attention_mask is not None:
-        is_real = attention_mask.cpu().bool()
-        # A static cache is longer than the mask; its unused slots are hidden.
-        shown = torch.nn.functional.pad(is_real, (-kv_offset, kv_offset + kv_length - is_real.shape[1]))
-        if not (is_real.all() and (rules.causal or shown.all())):
-            mask = mask._replace(left_padding=is_real.byte().argmax(dim=1), key_mask=shown.contiguous())
-    return mask.pack(batch_size)
+def _split(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """What is visible, and what is added to it, if anything."""
+    if mask.dtype == torch.bool:
+        return mask, None
+    mask = mask if mask.is_floating_point() else mask.to(dtype)
+    is_hidden = mask < torch.finfo(mask.dtype).min / 2
+    bias = mask.masked_fill(is_hidden, 0)
+    return ~is_hidden, bias if bias.requires_grad or bias.any() else None

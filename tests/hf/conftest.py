@@ -1,0 +1,1 @@
+from attention.conftest import backend  # noqa: F401

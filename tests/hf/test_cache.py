@@ -1,0 +1,91 @@
+import copy
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import blocksparse as bs
+from attention.reference import assert_near
+from blocksparse import BlockPattern2d as Pattern
+from hf.support import PROMPTS, TOP, WINDOW, eager, generated_logits, ours, transformers
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [("llama", WINDOW), ("llama", TOP), ("gemma3_text", TOP), ("gpt_oss", WINDOW), ("llama4_text", WINDOW)],
+)
+def test_generating_with_the_cache_equals_generating_without_one(kind, pattern, beams):
+    model, options = ours(eager(kind), pattern), {"max_new_tokens": 36, "num_beams": beams}
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        got = generated_logits(model, PROMPTS, past_key_values=bs.hf.new_cache(model), **options)
+    assert_near(got, generated_logits(model, PROMPTS, use_cache=False, **options), 1e-4)
+
+
+def test_memory_stops_growing_and_a_cache_can_be_copied_and_continued():
+    model = ours(eager(num_hidden_layers=1), WINDOW)
+    cache, prompts, sizes = bs.hf.new_cache(model), PROMPTS, []
+    assert cache.nbytes == 0
+    for _ in range(3):
+        cache = copy.deepcopy(cache)
+        ids = model.generate(**prompts, past_key_values=cache, max_new_tokens=60, do_sample=False)
+        prompts = {
+            "input_ids": ids,
+            "attention_mask": torch.nn.functional.pad(prompts["attention_mask"], (0, 60), value=1),
+        }
+        sizes.append(cache.nbytes)
+    assert sizes == [sizes[0]] * 3
+    assert torch.equal(ids, model.generate(**PROMPTS, max_new_tokens=180, do_sample=False))
+
+
+@pytest.mark.parametrize("pattern", [WINDOW, TOP])
+def test_speculative_decoding_takes_tokens_back(pattern):
+    model, ids = ours(eager(), pattern), torch.arange(2, 12).repeat(3)[None]
+    options = {"max_new_tokens": 40, "do_sample": False}
+    got = model.generate(ids, past_key_values=bs.hf.new_cache(model), prompt_lookup_num_tokens=4, **options)
+    assert torch.equal(got, model.generate(ids, **options))
+
+
+@torch.no_grad()
+def test_evicted_keys_are_never_missed_in_silence():
+    model, ids = ours(eager(), WINDOW), torch.arange(2, 42)[None]
+    cache = bs.hf.new_cache(model)
+    for piece in ids.split(20, 1):
+        model(piece, past_key_values=cache)
+    with pytest.raises(ValueError, match="has evicted"):
+        cache.crop(-25)
+    assert cache.get_seq_length() == 40
+    with pytest.warns(UserWarning, match="dropped keys"):
+        bs.hf.use(model, Pattern.dense(2))(ids[:, :1], past_key_values=cache)
+
+
+@torch.no_grad()
+def test_a_sliding_cache_that_loses_the_sink_warns_once():
+    def run(pattern):
+        model, layer = ours(eager(), pattern), transformers.cache_utils.DynamicSlidingWindowLayer
+        cache = transformers.Cache(layers=[layer(12), layer(12)])
+        for token in torch.arange(2, 32).view(30, 1, 1):
+            model(token, past_key_values=cache)
+
+    with pytest.warns(UserWarning, match="new_cache") as caught:
+        run(Pattern.window(4, 1) | Pattern.columns(4, [0]))
+    assert sum(each.category is UserWarning for each in caught) == 1
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run(Pattern.window(4, 1))
+
+
+def test_the_example_fine_tunes_saves_loads_and_generates(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "long_context.py"))
+    documents = [[2 + (start + step) % 40 for step in range(9 + start)] for start in range(20)]
+    model = ours(eager(initializer_range=0.05), TOP)
+    losses = example["fine_tune"](model, documents, steps=20, length=64, rate=1e-2)
+    assert losses[-1] < losses[0] - 1
+    model.save_pretrained(tmp_path)
+    prompt = torch.tensor(documents[-1:])
+    tokens, cache = example["generate"](example["load"](tmp_path), prompt, 10)
+    assert cache.nbytes > 0
+    assert torch.equal(
+        tokens, model.generate(prompt, max_new_tokens=10, do_sample=False, use_cache=False)[0, -10:]
+    )
