@@ -172,45 +172,46 @@ arithmetic!(Value<'_>);
 
 /// Values that go through a formula side by side, so that neighbouring instructions do not wait for each other.
 #[derive(Clone, Copy)]
-pub struct Abreast<'a>(pub [Value<'a>; MOST_ABREAST]);
+pub struct Abreast<'a> {
+    /// Those past `count` are only padding.
+    pub values: [Value<'a>; MOST_ABREAST],
+    count: usize,
+}
 
 pub const MOST_ABREAST: usize = 8;
 
 impl<'a> Abreast<'a> {
-    /// The last value fills the spare places. That adds no steps, since a block finds those that it has.
     pub fn new(count: usize, value: impl Fn(usize) -> Value<'a>) -> Self {
-        Self(std::array::from_fn(|at| value(at.min(count - 1))))
-    }
-
-    fn each(value: impl FnMut(usize) -> Value<'a>) -> Self {
-        Self(std::array::from_fn(value))
+        let mut values = [value(0); MOST_ABREAST];
+        (1..count).for_each(|at| values[at] = value(at));
+        Self { values, count }
     }
 }
 
 impl Lane for Abreast<'_> {
     fn is_double(self) -> bool {
-        self.0[0].is_double()
+        self.values[0].is_double()
     }
 
     fn can_scale(self) -> bool {
-        self.0[0].can_scale()
+        self.values[0].can_scale()
     }
 
     fn bits(self, bits: u64) -> Self {
-        let id = self.0[0].bits(bits).id;
-        Self(self.0.map(|value| Value { id, ..value }))
+        let id = self.values[0].bits(bits).id;
+        Self::new(self.count, |at| Value { id, ..self.values[at] })
     }
 
     fn apply(self, primitive: Primitive, b: Self, c: Self) -> Self {
-        Self::each(|at| self.0[at].apply(primitive, b.0[at], c.0[at]))
+        Self::new(self.count, |at| self.values[at].apply(primitive, b.values[at], c.values[at]))
     }
 
     fn patch(self, mask: Self, map: Elementwise, a: Self, b: Self) -> Self {
-        Self::each(|at| self.0[at].patch(mask.0[at], map, a.0[at], b.0[at]))
+        Self::new(self.count, |at| self.values[at].patch(mask.values[at], map, a.values[at], b.values[at]))
     }
 
     fn shortcut(self, quick: Self, is_needed: Self) -> Self {
-        Self::each(|at| self.0[at].shortcut(quick.0[at], is_needed.0[at]))
+        Self::new(self.count, |at| self.values[at].shortcut(quick.values[at], is_needed.values[at]))
     }
 }
 arithmetic!(Abreast<'_>);

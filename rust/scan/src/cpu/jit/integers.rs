@@ -11,6 +11,18 @@ fn multiply<L: Lane>(a: L, b: L) -> L {
     a.binary(P::MulHalves, b).binary(P::AddBits, crossed.unary(P::ShiftLeft(32)))
 }
 
+/// By way of doubles, which is exact while neither is negative or has more than 51 bits.
+fn divide<L: Lane>(map: Elementwise, a: L, b: L) -> L {
+    // The fraction of this double holds an integer as it is.
+    let (unit, zero) = (a.constant((1u64 << 52) as f64), a.bits(0));
+    let [x, y] = [a, b].map(|whole| whole.binary(P::Or, unit) - unit);
+    let quotient = (x / y).unary(P::Trunc);
+    let result = if map == Elementwise::Div { quotient } else { x - quotient * y };
+    // Taking 1 from a divisor of 0 sets its high bits.
+    let high = a.binary(P::Or, b.binary(P::SubBits, a.bits(1))).unary(P::ShiftRight(51));
+    (result + unit).binary(P::Xor, unit).patch(zero.binary(P::LtBits, high), map, a, b)
+}
+
 pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
     use Elementwise::*;
     let (zero, one, all) = (a.bits(0), a.bits(1), a.bits(u64::MAX));
@@ -34,7 +46,8 @@ pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
         Or => a.binary(P::Or, b),
         Xor => a.binary(P::Xor, b),
         Index => a.patch(less(a, zero).binary(P::Or, less(a, b).binary(P::Xor, all)), map, a, b),
-        Div | Fmod | Pow | Shl | Shr => a.patch(all, map, a, b),
+        Div | Fmod => divide(map, a, b),
+        Pow | Shl | Shr => a.patch(all, map, a, b),
         only_for_floats!() => unreachable!("programs are checked"),
     }
 }

@@ -257,7 +257,7 @@ impl Unroller<'_> {
                 let leaf = |step: &dyn Fn(&Vector) -> Step| {
                     Abreast::new(group.len(), |each| block.value(step(&group[each]), group[each].lanes))
                 };
-                let Abreast(results) = match *term {
+                let results = match *term {
                     Term::Literal(bits) => leaf(&|_| Step::Constant(bits)),
                     Term::Load(operand) => leaf(&|vector| Step::Load(self.loaded(operand, vector))),
                     Term::Elementwise(map, terms) => block.evaluate(
@@ -265,7 +265,7 @@ impl Unroller<'_> {
                         terms.map(|term| Abreast::new(group.len(), |each| values[each][term])),
                     ),
                 };
-                for ((vector, values), result) in group.iter().zip(&mut values).zip(results) {
+                for ((vector, values), result) in group.iter().zip(&mut values).zip(results.values) {
                     values.push(result);
                     let due = (0..store_points.len()).filter(|&index| store_points[index] == at);
                     due.for_each(|index| self.store(&mut folding, index, vector, values));

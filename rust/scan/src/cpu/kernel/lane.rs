@@ -15,7 +15,7 @@ pub enum Primitive {
     Sub,
     Mul,
     Div,
-    /// `a · b + c`, with one rounding or two.
+    /// `a · b + c`, with one rounding if the lane [is fused](Lane::is_fused), and otherwise two.
     MulAdd,
     /// `a · 2ᵇ` for a whole `b`, with one rounding. Only for a lane that [can scale](Lane::can_scale).
     Scale,
@@ -59,6 +59,12 @@ pub trait Lane:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     fn is_double(self) -> bool;
+
+    /// Every instruction set is. Only the interpreter may have to do without.
+    #[inline(always)]
+    fn is_fused(self) -> bool {
+        true
+    }
 
     #[inline(always)]
     fn can_scale(self) -> bool {

@@ -61,8 +61,6 @@ pub fn exact(map: Elementwise, a: f64, b: f64) -> f64 {
         Cos => a.cos(),
         Erf => libm::erf(a),
         Erfc => libm::erfc(a),
-        Asin => a.asin(),
-        Acos => a.acos(),
         Atan2 => a.atan2(b),
         Sinh => a.sinh(),
         Cosh => a.cosh(),
@@ -71,8 +69,10 @@ pub fn exact(map: Elementwise, a: f64, b: f64) -> f64 {
         Lgamma => libm::lgamma_r(a).0,
         Digamma => digamma(a),
         Copy | Neg | Abs | Add | Sub | Mul | Div | Max | Min | Eq | Ne | Lt | Le | Select | Sqrt | Floor
-        | Ceil | Trunc | Round | Copysign | Exp | Expm1 | Log | Log1p | Tanh | Atan | RoundHalf
-        | RoundBfloat | And | Or | Xor | Shl | Shr | Index => unreachable!("no formula patches these"),
+        | Ceil | Trunc | Round | Copysign | Exp | Expm1 | Log | Log1p | Tanh | Atan | Asin | Acos
+        | RoundHalf | RoundBfloat | And | Or | Xor | Shl | Shr | Index => {
+            unreachable!("no formula patches these")
+        }
     }
 }
 
@@ -97,6 +97,11 @@ macro_rules! float_element {
             }
 
             #[inline(always)]
+            fn is_fused(self) -> bool {
+                cfg!(target_arch = "aarch64")
+            }
+
+            #[inline(always)]
             fn bits(self, bits: u64) -> Self {
                 Self::from_literal(bits)
             }
@@ -111,7 +116,7 @@ macro_rules! float_element {
                     Primitive::Sub => a - b,
                     Primitive::Mul => a * b,
                     Primitive::Div => a / b,
-                    Primitive::MulAdd if cfg!(target_arch = "aarch64") => a.mul_add(b, c),
+                    Primitive::MulAdd if self.is_fused() => a.mul_add(b, c),
                     Primitive::MulAdd => a * b + c,
                     Primitive::Sqrt => a.sqrt(),
                     Primitive::Floor => a.floor(),

@@ -18,12 +18,13 @@ const DTYPES: [DType; 3] = [DType::F32, DType::F64, DType::I64];
 const LENGTHS: [usize; 16] = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 31, 33, 384, 423];
 
 /// Formulas with a multiply-add in them, which may round once or twice.
-const APPROXIMATE: [Elementwise; 10] = [Pow, Exp, Expm1, Log, Log1p, Tanh, Sin, Cos, Atan, Erf];
+const APPROXIMATE: [Elementwise; 17] =
+    [Pow, Exp, Expm1, Log, Log1p, Tanh, Sin, Cos, Atan, Erf, Asin, Acos, Atan2, Sinh, Cosh, Asinh, Acosh];
 
 #[rustfmt::skip]
-const EXACT: [Elementwise; 39] = [
+const EXACT: [Elementwise; 32] = [
     Copy, Neg, Abs, Add, Sub, Mul, Div, Fmod, Max, Min, Eq, Ne, Lt, Le, Select, Sqrt, Floor, Ceil, Trunc, Round, Copysign,
-    Erfc, Asin, Acos, Atan2, Sinh, Cosh, Asinh, Acosh, Lgamma, Digamma, RoundHalf, RoundBfloat,
+    Erfc, Lgamma, Digamma, RoundHalf, RoundBfloat,
     And, Or, Xor, Shl, Shr, Index,
 ];
 
@@ -76,6 +77,31 @@ fn operations_agree_on_awkward_values() {
                 _ => case.check(&name),
             }
         }
+    }
+}
+
+#[test]
+fn quotients_and_remainders_are_exact() {
+    let mut rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    for (dtype, map) in DTYPES.into_iter().flat_map(|dtype| [(dtype, Div), (dtype, Fmod)]) {
+        // Dividends next to a multiple of the divisor, where a rounded quotient is one too large.
+        let mut pair = |at: u64| {
+            let [divisor, times] = [(); 2].map(|()| (rng.next_u64() >> (10 + rng.next_u32() % 54)) + 1);
+            let tenth = divisor as f64 / 10.0;
+            match dtype {
+                DType::I64 => [divisor.wrapping_mul(times).wrapping_add(at % 3).wrapping_sub(1), divisor],
+                _ => [dtype.bits(tenth * times as f64) + at % 3 - 1, dtype.bits(tenth)],
+            }
+        };
+        let (pairs, mut case): (Vec<[u64; 2]>, _) = ((0..20_000).map(&mut pair).collect(), Case::new(dtype));
+        let result = case.over(&[pairs.len()]).small_numbers(&[1], 0);
+        let terms = [0, 1].map(|position| {
+            let argument = case.buffer(&[1], 0, |at| pairs[at][position]);
+            case.load(&argument)
+        });
+        let value = case.apply(map, &terms);
+        case.store(&result, value);
+        case.check(&format!("{map:?}"));
     }
 }
 
@@ -192,18 +218,15 @@ fn crowded(rng: &mut TestRng, dtype: DType, length: usize, terms: usize) -> Case
     let mut case = Case { slots: 2, ..Case::new(dtype) };
     case.over(&[3, length]);
     let (mut values, mut pick) = (vec![case.literal(2.0)], |end: usize| rng.next_u32() as usize % end);
-    let maps = [Add, Sub, Mul, Lt, Le, Eq, Ne, Select, Select, Max, Min, Neg, Abs, Floor, Atan2, Shr, Xor];
+    let maps =
+        [Add, Sub, Mul, Lt, Le, Eq, Ne, Select, Select, Max, Min, Neg, Abs, Floor, Erfc, Fmod, Shr, Xor];
     while values.len() < terms {
         let (map, row) = (maps[pick(maps.len())], (length + pick(3)) as isize);
         if pick(4) == 0 {
             let source = case.small_numbers(&[row, pick(5).min(1) as isize], pick(40) as isize);
             values.push(case.load(&source));
-        } else if map.suits(dtype) && (map != Atan2 || pick(4) == 0) {
-            let mut arguments = [(); 3].map(|()| values[pick(values.len())]);
-            if map == Atan2 {
-                // It would tell apart the zeros that `Max` may choose between.
-                arguments = arguments.map(|term| case.apply(Abs, &[term]));
-            }
+        } else if map.suits(dtype) && (map, dtype) != (Fmod, DType::I64) {
+            let arguments = [(); 3].map(|()| values[pick(values.len())]);
             values.push(case.apply(map, &arguments));
         }
     }
