@@ -131,6 +131,8 @@ unsafe fn copy<T: Copy>(
             }
             [(len @ 16.., 1, 1)] => starts
                 .for_each(|(source, target)| hints.copy(source.cast(), target.cast(), len * size_of::<T>())),
+            [(len @ 8.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 8>(ends, len)),
+            [(len @ 4.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 4>(ends, len)),
             [(len, 0, 1)] => {
                 starts.for_each(|(source, target)| (0..len).for_each(|at| *target.add(at) = *source))
             }
@@ -150,5 +152,18 @@ unsafe fn copy<T: Copy>(
                 starts.for_each(|(source, target)| copy(next, rest, hints, source, target))
             }
         }
+    }
+}
+
+/// From `N` to `2 N` dense elements in two moves, which may overlap. A call of `memcpy` would take longer.
+///
+/// # Safety
+/// `len` elements, at least `N`, must be valid to read from the first pointer and to write to the second.
+#[allow(unsafe_code)]
+#[inline(always)]
+unsafe fn copy_short<T, const N: usize>((source, target): (*const T, *mut T), len: usize) {
+    for at in [0, len - N] {
+        // SAFETY: both moves end within `len` elements.
+        unsafe { target.add(at).copy_from_nonoverlapping(source.add(at), N) }
     }
 }
