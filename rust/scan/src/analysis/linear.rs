@@ -16,7 +16,6 @@ const MOST_POINTS: usize = 1 << 28;
 const FREE: u32 = u32::MAX;
 
 /// A graph whose carries are all linear.
-#[allow(dead_code)]
 pub struct Linear {
     /// For each node, whether it is a carry, or lies between one and a next carry.
     pub recurs: Vec<bool>,

@@ -5,5 +5,6 @@ pub mod fuse;
 pub mod hoist;
 pub mod instruction;
 pub mod linear;
+pub mod pieces;
 pub mod rows;
 pub mod stage;

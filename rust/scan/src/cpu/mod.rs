@@ -4,6 +4,7 @@ mod array;
 mod idle;
 mod jit;
 mod kernel;
+mod pieces;
 mod plan;
 mod run;
 mod target;

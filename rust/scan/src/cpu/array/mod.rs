@@ -62,6 +62,11 @@ impl<'a> ArrayMut<'a> {
         Self { dtype, shape, strides, origin: 0, bytes: Destination::from(bytemuck::cast_slice_mut(data)) }
     }
 
+    /// The same memory again, for a part of the run that ends before this array is used again.
+    pub(crate) fn shared(&self) -> ArrayMut<'_> {
+        ArrayMut { shape: self.shape.clone(), strides: self.strides.clone(), ..*self }
+    }
+
     pub fn copy_from(&mut self, source: &Array) -> Result<()> {
         if (source.dtype, &source.shape) != (self.dtype, &self.shape) {
             return Err(Error::Arguments(format!(

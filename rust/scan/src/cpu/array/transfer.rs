@@ -121,6 +121,7 @@ unsafe fn copy<T: Copy>(
 ) {
     let starts =
         (0..extent as isize).map(|at| (source.wrapping_offset(at * from), target.wrapping_offset(at * to)));
+    let is_transposed = |outer: isize, inner: isize| outer.abs() == 1 && inner.abs() >= 256;
     // SAFETY: each branch touches exactly the elements that the loops reach.
     unsafe {
         match *inner {
@@ -136,8 +137,11 @@ unsafe fn copy<T: Copy>(
             [(len, 0, 1)] => {
                 starts.for_each(|(source, target)| (0..len).for_each(|at| *target.add(at) = *source))
             }
-            // The longer of two short loops goes inside.
-            [(len @ ..16, inner_from, inner_to)] if len < extent => {
+            // The longer of two short loops goes inside, and so does a dense one around one that jumps from page to page.
+            [(len, inner_from, inner_to)]
+                if len < extent
+                    && (len < 16 || is_transposed(from, inner_from) || is_transposed(to, inner_to)) =>
+            {
                 for at in 0..len as isize {
                     copy(
                         (extent, from, to),

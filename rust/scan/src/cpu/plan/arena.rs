@@ -103,13 +103,15 @@ impl<'a> Needs<'a> {
         let mut order: Vec<(NodeId, Need)> =
             self.needs.iter().enumerate().filter_map(|(id, need)| Some((id, (*need)?))).collect();
         order.sort_by_key(|(_, need)| need.lifetime);
+        let carried: std::collections::HashSet<NodeId> =
+            self.carries.iter().map(|carry| carry.node).collect();
         let mut places = vec![Place::default(); self.nodes.len()];
         // The temporaries that are alive, by address: start, end and last use.
         let mut alive: Vec<(usize, usize, usize)> = Vec::new();
         let (mut lasting_end, mut end) = (0usize, 0);
         for (id, need) in order {
             let node = &self.nodes[id];
-            let is_carry = self.carries.iter().any(|carry| carry.node == id);
+            let is_carry = carried.contains(&id);
             let slots = if need.stepped { capacity + usize::from(is_carry) } else { 1 };
             // The spare line keeps buffers whose size is a power of two from falling on the same cache sets.
             let lines = node.bytes().saturating_mul(slots).div_ceil(CACHE_LINE);

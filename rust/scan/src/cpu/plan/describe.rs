@@ -84,6 +84,7 @@ impl Plan {
                 lines.push(format!("{}{times}", alike[0]));
             }
         }
+        lines.extend(self.describe_pieces());
         lines.push(format!("loops are {}", Target::current()));
         Ok(lines.join("\n"))
     }

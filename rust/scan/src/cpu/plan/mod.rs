@@ -8,7 +8,7 @@ mod tile;
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 
 use self::schedule::in_blocks;
 pub use self::schedule::{Port, Schedule, TileSchedule};
@@ -18,6 +18,7 @@ use crate::analysis::hoist::{Body, Outer, hoist};
 pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
 use crate::cpu::Target;
+use crate::cpu::pieces::Pieces;
 use crate::error::Result;
 use crate::ir::{DType, Graph, Op, Program, Read};
 
@@ -50,6 +51,8 @@ pub struct Plan {
     splits: Vec<Split>,
     /// Roughly what one step takes on one thread.
     pub(crate) serial_seconds: f64,
+    /// Made for the first run that is long enough, if the step allows it.
+    pub(crate) pieces: OnceLock<Option<Box<Pieces>>>,
     tilings: RwLock<Vec<(TilingKey, Arc<Tiling>)>>,
 }
 
@@ -71,7 +74,16 @@ impl Plan {
         let once = Schedule::outside_loop(&outer, &body, Target::current())?;
         let mut splits = Split::candidates(&body);
         splits.push(Split::none(&body));
-        Ok(Self { graph, outer, body, once, splits, serial_seconds, tilings: RwLock::default() })
+        Ok(Self {
+            graph,
+            outer,
+            body,
+            once,
+            splits,
+            serial_seconds,
+            pieces: OnceLock::new(),
+            tilings: RwLock::default(),
+        })
     }
 
     pub(crate) fn is_replaying(&self) -> bool {

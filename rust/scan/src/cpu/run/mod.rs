@@ -1,7 +1,7 @@
 //! Runs a plan: what comes before the loop, the tiles on their threads, and what comes after.
 
 mod arguments;
-mod totals;
+pub(super) mod totals;
 mod worker;
 
 use std::ops::Range;
@@ -166,6 +166,13 @@ impl Plan {
     /// Returns how many steps it ran: all of them, unless the program stops. After an error the outputs hold anything.
     pub fn run(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
         arguments.check(&self.graph)?;
+        if self.run_in_pieces(arguments, executor)? {
+            return Ok(arguments.steps.len());
+        }
+        self.run_in_order(arguments, executor)
+    }
+
+    pub(super) fn run_in_order(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
         let replay = arguments
             .segments
             .filter(|_| self.is_replaying())
