@@ -8,9 +8,9 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use crate::real::MAX_LANES;
-use crate::tile::dot_tile;
+use crate::tile::{accumulate_and_prefetch, dot_tile, prefetch};
 use crate::{
-    AlignedVec, Matrix, MatrixMut, Packed, Panels, Real, accumulate_tile, dispatch, lanes, load, pack, splat,
+    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, dispatch, lanes, load, pack, splat,
     store,
 };
 
@@ -123,12 +123,12 @@ fn multiply_packed<T: Real, S: Simd>(
         let b = b.slice_vectors(cols.start / lanes..cols.end.div_ceil(lanes));
         for depth in chunks(a.cols, BLOCK_DEPTH) {
             let write = if depth.start == 0 { write } else { Write::Accumulate };
-            multiply_panels(
-                a.slice_cols(depth.clone()),
-                b.slice_rows(depth),
-                c.slice(0..a.rows, cols.clone()),
-                write,
-            );
+            let next = match depth.end < a.cols {
+                true => depth.len() * b.row_stride,
+                false => b.vectors.div_ceil(PANEL_VECTORS) * b.panel_stride - depth.start * b.row_stride,
+            };
+            let c = c.slice(0..a.rows, cols.clone());
+            multiply_panels(a.slice_cols(depth.clone()), b.slice_rows(depth), c, write, next);
         }
     }
 }
@@ -166,7 +166,7 @@ fn multiply_strided<'a, T: Real, S: Simd>(
                 pack(simd, block, scratch)
             };
             let write = if depth.start == 0 { write } else { Write::Accumulate };
-            multiply_panels(a.slice_cols(depth), panels, c.slice(0..a.rows, cols.clone()), write);
+            multiply_panels(a.slice_cols(depth), panels, c.slice(0..a.rows, cols.clone()), write, 0);
         }
         start = cols.end;
     }
@@ -226,12 +226,14 @@ impl<T: Real> Dots<'_, T> {
 
 /// One block of a product.
 /// The last vector of `b` may reach past the columns of `c`.
+/// `next` is how many elements past `b` the next block starts, which is fetched meanwhile.
 #[inline(never)]
 fn multiply_panels<T: Real, S: Simd>(
     a: Matrix<'_, T>,
     b: Panels<'_, T, S>,
     mut c: MatrixMut<'_, T>,
     write: Write,
+    next: usize,
 ) {
     assert!(a.rows == c.rows && b.vectors == c.cols.div_ceil(lanes::<T, S>()));
     // Columns a multiple of 2 KiB apart fall into few cache sets, and evict each other between panels.
@@ -256,13 +258,18 @@ fn multiply_panels<T: Real, S: Simd>(
             }
             a = Matrix::new(columns.as_flattened(), a.shape(), [1, TILE_ROWS]);
         }
+        // Four tiles down, each fetching another vector of the four that a tile is wide, cover the next block.
+        let vector = (row / TILE_ROWS).min(3);
+        let ahead = (next
+            + vector / PANEL_VECTORS * b.panel_stride
+            + vector % PANEL_VECTORS * lanes::<T, S>()) as isize;
         match height {
-            1 => multiply_rows::<T, S, 1>(&a, &b, c, write),
-            2 => multiply_rows::<T, S, 2>(&a, &b, c, write),
-            3 => multiply_rows::<T, S, 3>(&a, &b, c, write),
-            4 => multiply_rows::<T, S, 4>(&a, &b, c, write),
-            5 => multiply_rows::<T, S, 5>(&a, &b, c, write),
-            _ => multiply_rows::<T, S, TILE_ROWS>(&a, &b, c, write),
+            1 => multiply_rows::<T, S, 1>(&a, &b, c, write, ahead),
+            2 => multiply_rows::<T, S, 2>(&a, &b, c, write, ahead),
+            3 => multiply_rows::<T, S, 3>(&a, &b, c, write, ahead),
+            4 => multiply_rows::<T, S, 4>(&a, &b, c, write, ahead),
+            5 => multiply_rows::<T, S, 5>(&a, &b, c, write, ahead),
+            _ => multiply_rows::<T, S, TILE_ROWS>(&a, &b, c, write, ahead),
         }
         row += height;
     }
@@ -281,19 +288,20 @@ fn multiply_rows<T: Real, S: Simd, const M: usize>(
     b: &Panels<'_, T, S>,
     c: &mut MatrixMut<'_, T>,
     write: Write,
+    ahead: isize,
 ) {
     b.simd.vectorize(
         #[inline(always)]
         || {
             let mut done = 0;
             if M == 1 {
-                done = multiply_tiles::<T, S, M, 8>(*a, *b, c, write, done);
+                done = multiply_tiles::<T, S, M, 8>(*a, *b, c, write, ahead, done);
             }
             if 4 * M <= most_sums::<T, S>() {
-                done = multiply_tiles::<T, S, M, 4>(*a, *b, c, write, done);
+                done = multiply_tiles::<T, S, M, 4>(*a, *b, c, write, ahead, done);
             }
-            done = multiply_tiles::<T, S, M, 2>(*a, *b, c, write, done);
-            multiply_tiles::<T, S, M, 1>(*a, *b, c, write, done);
+            done = multiply_tiles::<T, S, M, 2>(*a, *b, c, write, ahead, done);
+            multiply_tiles::<T, S, M, 1>(*a, *b, c, write, ahead, done);
         },
     );
 }
@@ -306,13 +314,19 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
     b: Panels<'_, T, S>,
     c: &mut MatrixMut<'_, T>,
     write: Write,
+    ahead: isize,
     mut first: usize,
 ) -> usize {
     let (simd, lanes) = (b.simd, lanes::<T, S>());
     while first + N <= b.vectors {
         let zeros = [[splat(simd, T::ZERO); N]; M];
-        let sums = accumulate_tile(zeros, a, b.slice_vectors(first..first + N));
         let col = first * lanes;
+        for (i, j) in (0..M * N).map(|index| (index / N, index % N)).filter(|_| write == Write::Accumulate) {
+            prefetch(c.data.as_ptr().wrapping_add(i * c.row_stride + col + j * lanes));
+        }
+        // A product of few rows waits for memory whatever it does.
+        let sums =
+            accumulate_and_prefetch(zeros, a, b.slice_vectors(first..first + N), (M >= 4).then_some(ahead));
         if col + N * lanes <= c.cols {
             let (data, stride) = (&mut c.data[col..], c.row_stride);
             for i in 0..M {

@@ -11,15 +11,40 @@ use crate::{Matrix, PANEL_VECTORS, Panels, Real, Vector, lanes, load, splat};
 /// so the shapes that run at peak are 6 x 2 and 3 x 4; 4 x 2, 2 x 4 and 1 x 8 just hide the latency.
 /// With 32 registers, 6 x 4 and 4 x 4 are a quarter faster than any tile of two vectors, which loads too much.
 #[inline(always)]
-#[allow(unsafe_code, clippy::needless_range_loop)]
 pub fn accumulate_tile<T: Real, S: Simd, const M: usize, const N: usize>(
+    sums: [[Vector<T, S>; N]; M],
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+) -> [[Vector<T, S>; N]; M] {
+    accumulate_and_prefetch(sums, a, b, None)
+}
+
+/// Asks for the line at `address` to be brought to L2. Any address will do.
+#[inline(always)]
+#[allow(unsafe_code, unused_unsafe, unused_variables)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    // SAFETY: SSE is part of x86-64, and a prefetch accesses nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+}
+
+/// [`accumulate_tile`], which also prefetches the line that lies `ahead` elements from each row of `b`.
+#[inline(always)]
+#[allow(unsafe_code, clippy::needless_range_loop)]
+pub(crate) fn accumulate_and_prefetch<T: Real, S: Simd, const M: usize, const N: usize>(
     mut sums: [[Vector<T, S>; N]; M],
     a: Matrix<'_, T>,
     b: Panels<'_, T, S>,
+    ahead: Option<isize>,
 ) -> [[Vector<T, S>; N]; M] {
     assert!(M <= a.rows && N <= b.vectors && a.cols == b.depth);
     let (simd, lanes) = (b.simd, lanes::<T, S>());
     for k in 0..b.depth {
+        if let Some(ahead) = ahead {
+            prefetch(b.data.as_ptr().wrapping_offset(ahead).wrapping_add(k * b.row_stride));
+        }
         let mut column = [T::ZERO; M];
         for i in 0..M {
             // SAFETY: i < a.rows and k < a.cols, and a `Matrix` holds all its elements.

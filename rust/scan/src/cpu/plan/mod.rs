@@ -35,7 +35,7 @@ const MOST_WAITING_TILES: usize = 4;
 /// Weights of this size do not stay in a core's cache from step to step.
 const UNCACHED_WEIGHT_BYTES: usize = 1 << 20;
 /// A tile with fewer rows than this then spends its time waiting for them.
-const ROWS_TO_HIDE_WEIGHTS: usize = 24;
+const ROWS_TO_HIDE_WEIGHTS: usize = 16;
 const MOST_CACHED_TILINGS: usize = 8;
 
 /// The threads, the length of a replay, and the machine.
