@@ -33,6 +33,8 @@ def results(model, inputs):
     values = output.values() if isinstance(output, dict) else output
     found = [x for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
     mask = inputs.get("attention_mask", torch.empty(0))
+    # An audio encoder says which of its frames are padding.
+    mask = output.get("attention_mask", mask) if isinstance(output, dict) else mask
     kept = [x[mask.bool()] if x.dim() > 2 and x.shape[:2] == mask.shape else x for x in found]
     if "decoder_input_ids" in inputs:
         return found[:1] + kept[1:]
@@ -83,60 +85,68 @@ def attempt(function, *arguments, **options):
         return None
 
 
-def compare(eager):
-    """The outcome for a model that is right. Raises for any other."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ours = bs.hf.use(copy.deepcopy(eager), Pattern.full(4), backend="native")
-    is_partial = any("cannot take the pattern" in str(each.message) for each in caught)
+def compare(eager, caught):
+    """The outcome for a model that is right, and a note. Raises for any other."""
+
+    def has_warned(words):
+        return any(words in str(each.message) for each in caught)
+
+    ours = bs.hf.use(copy.deepcopy(eager), Pattern.full(4), backend="native")
     for length, side in CALLS:
         inputs = tiny.inputs(eager, length, side)
         if (expected := attempt(results, eager, inputs)) is not None:
             expect(f"{length} tokens, padding {side}", results(ours, inputs), expected)
 
-    inputs, notes = tiny.inputs(eager, 21, "left"), []
-    if eager.can_generate() and (expected := attempt(generated, eager, inputs)) is not None:
-        expect("generate", generated(ours, inputs), expected)
-        # Some models insist on a cache of their own, and some differ from themselves without one.
-        usual = transformers.DynamicCache(config=eager.config)
-        if eager.config.is_encoder_decoder:
-            usual = transformers.EncoderDecoderCache(usual, transformers.DynamicCache())
-        others = [
-            attempt(generated, eager, inputs, **how)
-            for how in ({"past_key_values": usual}, {"use_cache": False})
-        ]
-        if all(other is not None and distance(other, expected) < TOLERANCE for other in others):
-            expect("new_cache", generated(ours, inputs, past_key_values=bs.hf.new_cache(ours)), expected)
-            cache = bs.hf.new_cache(bs.hf.use(ours, WINDOW, backend="native"))
-            expect(
-                "a window",
-                generated(ours, inputs, past_key_values=cache),
-                generated(ours, inputs, use_cache=False),
-            )
-            layers = getattr(cache, "self_attention_cache", cache).layers
-            notes.append(
-                "evicts"
-                if any(getattr(each, "_slots", None) and each._slots.has_dropped for each in layers)
-                else "generates"
-            )
-
+    # For a decoder, the lower triangle of tiles hides nothing either.
     inputs = tiny.inputs(eager, 9, "right")
-    narrow = results(bs.hf.use(ours, Pattern.window(1, 0)), inputs)
-    if not is_partial and distance(narrow, results(eager, inputs)) < 1e-5:
+    expected, got = results(eager, inputs), results(bs.hf.use(ours, Pattern.dense(2)), inputs)
+    if not has_warned("above the diagonal"):
+        expect("dense", got, expected)
+    got, is_partial = (
+        results(bs.hf.use(ours, Pattern.window(1, 0)), inputs),
+        has_warned("cannot take the pattern"),
+    )
+    if not is_partial and distance(got, expected) < 1e-5:
         raise Wrong("the pattern changes nothing, and there is no warning")
-    return "equal, with a warning" if is_partial else "equal", ", ".join(notes)
+    return "equal, with a warning" if is_partial else "equal", compare_generation(eager, ours)
+
+
+def compare_generation(eager, ours):
+    inputs = tiny.inputs(eager, 21, "left")
+    if not eager.can_generate() or (expected := attempt(generated, eager, inputs)) is None:
+        return ""
+    expect("generate", generated(bs.hf.use(ours, Pattern.full(4)), inputs), expected)
+    # Some models insist on a cache of their own, and some differ from themselves without one.
+    usual = transformers.DynamicCache(config=eager.config)
+    if eager.config.is_encoder_decoder:
+        usual = transformers.EncoderDecoderCache(usual, transformers.DynamicCache())
+    for options in ({"past_key_values": usual}, {"use_cache": False}):
+        other = attempt(generated, eager, inputs, **options)
+        if other is None or not distance(other, expected) < TOLERANCE:
+            return ""
+    cache = bs.hf.new_cache(bs.hf.use(ours, bs.TopKBlocks(4, 99)))
+    expect("new_cache", generated(ours, inputs, past_key_values=cache), expected)
+    cache = bs.hf.new_cache(bs.hf.use(ours, WINDOW))
+    expect(
+        "a window", generated(ours, inputs, past_key_values=cache), generated(ours, inputs, use_cache=False)
+    )
+    slots = [
+        each._slots
+        for each in getattr(cache, "self_attention_cache", cache).layers
+        if hasattr(each, "_slots")
+    ]
+    return "evicts" if any(each.has_dropped for each in slots) else "generates"
 
 
 @torch.no_grad()
 def check(kind, **changes):
     """The outcome and a note."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(record=True, action="always") as caught:
         eager = tiny.build(kind, **changes)
         if eager is None:
             return "not built", ""
         try:
-            return compare(eager)
+            return compare(eager, caught)
         except bs.UnsupportedError as error:
             return "refused", str(error)
 
@@ -150,7 +160,7 @@ def main(kinds):
         except Exception as error:
             outcome, note = "WRONG", f"{type(error).__name__}: {error}"
         counts[f"{outcome} ({note})" if note and outcome.startswith("equal") else outcome] += 1
-        print(f"{kind:<32}{outcome:<24}{note:.200}", flush=True)
+        print(f"{kind:<31} {outcome:<24}{note:.200}", flush=True)
     print(f"transformers {transformers.__version__}:", dict(sorted(counts.items())))
     return int("WRONG" in counts)
 

@@ -22,6 +22,9 @@ _EVERYTHING = BlockPattern2d.full(64)
 # The options that `attend` honours, or that say again what the mask says.
 _KNOWN = ("scaling", "dropout", "softcap", "position_bias", "s_aux", "sinks", "sliding_window", "is_causal")
 
+# The keys that a model has chosen itself. If it also passes a mask, that holds the same choice.
+_CHOICES = ("indices", "block_indices")
+
 
 def attend(
     module: nn.Module,
@@ -44,10 +47,12 @@ def attend(
     mask = _mask_of(module, attention_mask, query, key, tokens, is_causal, options)
     is_decoder = bool(is_causal or mask.causal)
     # Queries and keys from different sequences have no tiles in common.
-    if pattern is None or not (is_decoder or mask.q_offset + queries == mask.kv_offset + tokens):
+    if pattern is not None and (is_decoder or mask.q_offset + queries == mask.kv_offset + tokens):
+        pattern = _fitted(module, pattern, mask, is_decoder, tokens, options)
+    else:
+        pattern = None
+    if pattern is None:
         pattern, mask = _EVERYTHING, mask._replace(origins=None, per_document=False, document_starts=None)
-    elif not mask.causal:
-        pattern = _for_later_keys(module, pattern, mask, is_decoder, tokens)
 
     bias = options.get("position_bias")
     if mask.bias is not None:
@@ -109,8 +114,7 @@ def _unsupported(module: nn.Module, cause: str) -> UnsupportedError:
 
 
 def _check(module: nn.Module, query: Tensor, mask: object, options: dict[str, Any]) -> None:
-    # Where a model chooses keys itself, the mask holds its choice if there is one.
-    choices = ("indices", "block_indices") if mask is None else ()
+    choices = _CHOICES if mask is None else ()
     for name in ("output_attentions", "head_mask", *choices, *_own_options(type(module))):
         if options.get(name) is not None and options[name] is not False:
             raise _unsupported(module, f"asks for {name}={options[name]!r:.40}")
@@ -161,18 +165,8 @@ def _mask_of(
         )
     if tokens != key.shape[2]:  # Evicted from our own cache, which has no unused slots.
         key = key.new_ones(()).expand(batch, 1, tokens, 1)
-    is_choice = options.get("indices") is not None or options.get("block_indices") is not None
     # As in transformers, a layer that does not say is taken for a decoder's.
-    mask = from_tensor(given, query, key, options.get("position_ids"), is_causal is not False, is_choice)
-    has_pattern = module._blocksparse[0] is not None  # type: ignore[index]
-    if mask.has_doubtful_origins and has_pattern and options.get("sliding_window") is None:
-        warn_once(
-            module,
-            "origins",
-            "a 4-D attention_mask hides the first cached keys, but position_ids count them, and so do the "
-            "pattern's tiles; if they are padding, pass position_ids that start at each row's first real token",
-        )
-    return mask
+    return from_tensor(given, query, key, options.get("position_ids"), is_causal is not False)
 
 
 def _in_slots(
@@ -191,7 +185,7 @@ def _in_slots(
     return mask._replace(key_mask=key_mask, document_ids=ids, visible=visible), bias
 
 
-def warn_once(module: nn.Module, topic: str, message: str) -> None:
+def _warn_once(module: nn.Module, topic: str, message: str) -> None:
     """Once for each call of `use`, whose layers share the set."""
     warned = vars(module).setdefault("_blocksparse_warned", set())
     if topic not in warned:
@@ -202,7 +196,7 @@ def warn_once(module: nn.Module, topic: str, message: str) -> None:
 def _check_held(module: nn.Module, reach: Reach, origins: list[int], length: int, held: Runs) -> None:
     needed = reach.needed({(origin, length) for origin in origins}, length)
     if common(needed, held) != needed:
-        warn_once(
+        _warn_once(
             module,
             "cache",
             f"the cache has dropped keys that {type(module).__name__} needs under its pattern, so the result "
@@ -210,15 +204,30 @@ def _check_held(module: nn.Module, reach: Reach, origins: list[int], length: int
         )
 
 
-def _for_later_keys(
-    module: nn.Module, pattern: Patterns, mask: Mask, is_decoder: bool, tokens: int
-) -> Patterns:
-    """The pattern for a layer whose mask may show a query some later keys."""
+def _fitted(
+    module: nn.Module, pattern: Patterns, mask: Mask, is_decoder: bool, tokens: int, options: dict[str, Any]
+) -> Patterns | None:
+    """The pattern for this call, with a warning if it will not do what was probably meant."""
+    if any(options.get(name) is not None for name in _CHOICES):
+        # Such a mask does not say where a padded sequence starts.
+        _warn_once(
+            module, "choice", f"{type(module).__name__} cannot take the pattern: it chooses its keys itself"
+        )
+        return None
+    if mask.has_doubtful_origins and options.get("sliding_window") is None:
+        _warn_once(
+            module,
+            "origins",
+            "a 4-D attention_mask hides the first cached keys, but position_ids count them, and so do the "
+            "pattern's tiles; if they are padding, pass position_ids that start at each row's first real token",
+        )
+    if mask.causal:
+        return pattern
     if isinstance(pattern, TopKBlocks) and pattern.k:
         return _choosing_from_the_past(pattern) if is_decoder else pattern
     # A decoder's function may be causal after all: it is not evaluated where the pattern is off.
     if (not is_decoder or mask.function is None or mask.looks_ahead) and _is_one_sided(pattern, tokens):
-        warn_once(
+        _warn_once(
             module,
             "one-sided",
             f"{type(module).__name__} lets tokens see later ones, but its pattern has no tile above the diagonal "

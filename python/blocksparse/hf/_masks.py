@@ -29,18 +29,12 @@ class Mask(NamedTuple):
 
 
 def from_tensor(
-    mask: Tensor,
-    query: Tensor,
-    key: Tensor,
-    position_ids: Tensor | None,
-    may_be_cached: bool,
-    is_choice: bool,
+    mask: Tensor, query: Tensor, key: Tensor, position_ids: Tensor | None, may_be_cached: bool
 ) -> Mask:
     """Reads a boolean mask as SDPA does, and any other as eager attention does, by adding it to the scores.
 
     The tensor alone gives the right values. The rest is found so that tiles start where the sequences do,
-    and so that a `TopKBlocks` does not spend its choice on hidden keys. A mask that `is_choice` holds the model's
-    own choice of keys, and so says nothing of where sequences start.
+    and so that a `TopKBlocks` does not spend its choice on hidden keys.
     """
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     if not (batch and queries and keys):
@@ -48,7 +42,7 @@ def from_tensor(
     visible, bias = _split(mask[(None,) * (4 - mask.dim())].to(query.device), query.dtype)
     seen = visible.any(1).expand(-1, queries, keys)
     key_mask = seen.any(1).expand(batch, -1)
-    found = Mask(key_mask=None if is_choice or key_mask.all() else key_mask, visible=visible, bias=bias)
+    found = Mask(key_mask=None if key_mask.all() else key_mask, visible=visible, bias=bias)
     if queries > keys or (queries < keys and not may_be_cached):
         return found
 
@@ -63,12 +57,12 @@ def from_tensor(
     last = torch.where(sees_any, keys - 1 - seen.flip(2).byte().argmax(2), slots).maximum(slots)
     found = found._replace(causal=bool((last == slots).all()), q_offset=end - queries)
 
-    if end > queries or is_choice:
-        origins = hidden = torch.where(sees_any, first, end).amin(1).expand(batch)
+    if end > queries:
+        origins = hidden = first.amin(1).expand(batch)
         if position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
             # The first keys may be hidden by a window, or gone from a sliding cache, rather than be padding.
             origins = origins.minimum(end - 1 - position_ids[:, -1].to(slots.device))
-        is_doubtful = not is_choice and bool(((origins >= 0) & (origins < hidden)).any())
+        is_doubtful = bool(((origins >= 0) & (origins < hidden)).any())
         return found._replace(origins=origins.cpu(), has_doubtful_origins=is_doubtful)
 
     # A sequence starts where no query looks across, in either direction.

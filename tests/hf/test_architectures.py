@@ -1,0 +1,43 @@
+"""A few dozen architectures of the sweep, chosen for what they do with their masks and caches."""
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+
+from hf import sweep, tiny  # noqa: E402
+
+EVICTING = "llama mistral qwen3_moe gemma2 gemma3 gemma3n_text gpt2 gpt_oss llama4_text opt falcon lfm2 llava"
+OTHERS = "bert modernbert layoutlm vit clip wav2vec2 whisper bart t5 switch_transformers doge deepseek_v3 inkling2_text"
+PARTLY = "bigbird_pegasus longt5 deepseek_v32 deepseek_v4"
+
+
+def outcome(kind, **changes):
+    if kind not in tiny.KINDS:
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}")
+    return sweep.check(kind, **changes)
+
+
+@pytest.mark.parametrize("kind", EVICTING.split())
+def test_a_decoder_equals_eager_and_evicts(kind):
+    assert outcome(kind) == ("equal", "evicts")
+
+
+@pytest.mark.parametrize("kind", OTHERS.split())
+def test_a_model_equals_eager(kind):
+    assert outcome(kind)[0] == "equal"
+
+
+def test_a_model_that_adds_alibi_to_its_mask_equals_eager():
+    assert outcome("falcon", alibi=True)[0] == "equal"
+
+
+@pytest.mark.parametrize("kind", PARTLY.split())
+def test_a_model_with_attention_of_its_own_warns_and_equals_eager(kind):
+    assert outcome(kind)[0] == "equal, with a warning"
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+def test_a_model_without_the_interface_is_refused(kind):
+    result, cause = outcome(kind)
+    assert result == "refused"
+    assert "AttentionInterface" in cause
