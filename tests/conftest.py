@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# A bug in scan's lowering is then an error, not a fallback.
+os.environ["BLOCKSPARSE_STRICT"] = "1"
 
 
 def pytest_runtest_setup(item):

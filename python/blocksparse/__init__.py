@@ -7,7 +7,7 @@ from ._buffers import BufferDict, BufferList
 from ._linear_attention import linear_attention
 from ._loop import Loop, PrevTensorRef
 from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, PatternError, TopKBlocks
-from ._scan import ScanError, explain, scan
+from ._scan import ScanError, explain, scan, while_loop
 from ._selection import Mask, combine, m, param_groups, partition
 
 __version__ = "0.1.0"
@@ -38,4 +38,5 @@ __all__ = [
     "param_groups",
     "partition",
     "scan",
+    "while_loop",
 ]

@@ -1,11 +1,16 @@
 """The oracle: a Python loop that shares no code with the package."""
 
+from dataclasses import is_dataclass
+from functools import partial
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from blocksparse import scan
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+native = partial(scan, backend="native")
 
 
 def python_loop(step, init, xs=None, *, dim=0, reverse=False, out_dim=0, steps=None):
@@ -18,7 +23,10 @@ def python_loop(step, init, xs=None, *, dim=0, reverse=False, out_dim=0, steps=N
 
 
 def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if leaf is not None]
+    leaves = [
+        each for leaf in tree_leaves(tree) for each in (vars(leaf).values() if is_dataclass(leaf) else [leaf])
+    ]
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def assert_same(actual, expected, tolerance=None):
@@ -27,6 +35,8 @@ def assert_same(actual, expected, tolerance=None):
         if mine is None or theirs is None:
             assert all(each is None or not each.any() for each in (mine, theirs))
             continue
+        if theirs.is_complex():
+            mine, theirs = (torch.view_as_real(each.resolve_conj()) for each in (mine, theirs))
         finite = theirs.detach().double().nan_to_num(0, 0, 0).abs()
         bound = tolerance or TOLERANCES.get(theirs.dtype, 0)
         scale = max(finite.max().item(), 1e-2) if finite.numel() else 1
@@ -39,7 +49,12 @@ def gradients(result, inputs, used=None, **options):
         leaf for at, leaf in enumerate(tensors(result)) if leaf.requires_grad and (used is None or at in used)
     ]
     generator = torch.Generator().manual_seed(1)
-    cotangents = [torch.randn(leaf.shape, generator=generator).to(leaf.dtype) for leaf in outputs]
+    cotangents = [
+        torch.randn(leaf.shape, generator=generator, dtype=torch.cfloat if leaf.is_complex() else None).to(
+            leaf.dtype
+        )
+        for leaf in outputs
+    ]
     if not outputs or not inputs:
         return [None] * len(inputs)
     return torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True, **options)
@@ -69,11 +84,27 @@ def assert_equals_loop(
     assert_same(
         gradients(actual, inputs, used, retain_graph=True), gradients(expected, inputs, used), tolerance
     )
-    # Without gradients, a second call finds its program by a shorter way.
+    # A second call finds its program from one recording.
     with torch.no_grad():
         for _ in range(2):
             assert_same(scan(step, init, xs, backend=backend, **options), expected, tolerance)
     return actual
+
+
+def assert_leaves_the_same(make, run=native, tolerance=None, oracle=python_loop, **options):
+    """`make` gives a new `Model` each time. Results, gradients, its state and the generator must end as in the loop."""
+    found = []
+    for each in (oracle, run):
+        torch.manual_seed(0)
+        model = make()
+        inputs = [leaf for leaf in tensors((model.init, model.xs)) if leaf.requires_grad] + model.weights()
+        result = tensors(each(model.step, model.init, model.xs, **options)) + model.state()
+        used = found[0][2] if found else [at for at, leaf in enumerate(result) if leaf.requires_grad]
+        found.append((result, torch.rand(3), used, gradients(result, inputs, used)))
+    (expected, draw, _, wanted), (actual, next_draw, _, got) = found
+    assert_same(actual, expected, tolerance)
+    assert torch.equal(next_draw, draw)
+    assert_same(got, wanted, tolerance)
 
 
 def leaf(*shape, dtype=torch.float64, scale=1.0):

@@ -2,11 +2,12 @@
 
 import math
 from collections import namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from blocksparse import ScanError, explain, scan
+from blocksparse import FallbackWarning, ScanError, explain, scan
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -21,7 +22,7 @@ def running_sum(total, x):
     return total, total
 
 
-def test_s1_integers_join_a_float_carry(backend):
+def test_integers_join_a_float_carry(backend):
     carry, ys = scan(running_sum, torch.zeros(1), torch.arange(5), backend=backend)
     assert carry.tolist() == [10]
     assert ys.tolist() == [[0], [1], [3], [6], [10]]
@@ -29,7 +30,7 @@ def test_s1_integers_join_a_float_carry(backend):
 
 
 @pytest.mark.parametrize("dim", [1, -1])
-def test_s2_dim_reverse_and_out_dim(backend, dim):
+def test_dim_reverse_and_out_dim(backend, dim):
     xs = torch.tensor([[1.0, 2, 3], [10, 20, 30]])
     carry, ys = scan(running_sum, torch.zeros(2), xs, dim=dim, reverse=True, out_dim=1, backend=backend)
     assert (carry.tolist(), ys.tolist()) == ([6, 60], [[6, 5, 3], [60, 50, 30]])
@@ -38,7 +39,7 @@ def test_s2_dim_reverse_and_out_dim(backend, dim):
     assert_equals_loop(running_sum, leaf(2), leaf(2, 600), dim=dim, reverse=True, out_dim=1, backend=backend)
 
 
-def test_s3_a_captured_tensor_gets_its_gradient_though_init_needs_none(backend):
+def test_a_captured_tensor_gets_its_gradient_though_init_needs_none(backend):
     a = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
     _, ys = scan(lambda c, x: (a * c + x,) * 2, a.new_zeros(()), a.new_tensor([1, 2, 3]), backend=backend)
     assert ys.tolist() == [1, 2.5, 4.25]
@@ -48,7 +49,7 @@ def test_s3_a_captured_tensor_gets_its_gradient_though_init_needs_none(backend):
     )
 
 
-def test_s4_a_zero_coefficient(backend):
+def test_a_zero_coefficient(backend):
     def step(c, x):
         return (x[0] * c + x[1],) * 2
 
@@ -60,7 +61,7 @@ def test_s4_a_zero_coefficient(backend):
 
 
 @pytest.mark.parametrize("steps", [3, 300])
-def test_s5_dictionaries_are_matched_by_key(backend, steps):
+def test_dictionaries_are_matched_by_key(backend, steps):
     def step(carry, _):
         return {"b": carry["b"] + 1, "a": carry["a"] + 10}, None
 
@@ -68,7 +69,7 @@ def test_s5_dictionaries_are_matched_by_key(backend, steps):
     assert (carry["a"], carry["b"], ys) == (10 * steps, steps, None)
 
 
-def test_s6_zero_steps(backend):
+def test_zero_steps(backend):
     init = torch.tensor([1.0, 2, 3], requires_grad=True)
     carry, ys = scan(running_sum, init, torch.zeros(0, 3), backend=backend)
     assert ys.shape == (0, 3)
@@ -79,7 +80,7 @@ def test_s6_zero_steps(backend):
 
 @pytest.mark.parametrize("padding", [0, 100])
 @pytest.mark.parametrize(("reverse", "second_row"), [(False, [4, 9, 0]), (True, [9, 5, 0])])
-def test_s7_lengths(backend, reverse, second_row, padding):
+def test_lengths(backend, reverse, second_row, padding):
     xs = torch.tensor(
         [[1, 2, 3] + [math.nan] * padding, [4, 5] + [math.nan] * (1 + padding)], requires_grad=True
     )
@@ -257,8 +258,8 @@ BAD_CALLS = [
     ((running_sum, ZEROS, ONES), {"dim": 0.0}, "dim must be an int"),
     ((running_sum, ZEROS, ONES), {"dim": True}, "dim must be an int"),
     ((running_sum, ZEROS, ONES), {"reverse": 1}, "reverse must be a bool"),
-    ((running_sum, {"h": [ZEROS, 1.0]}, ONES), {}, r"init\['h'\]\[1\] must be a tensor"),
-    ((running_sum, ZEROS, (ONES, None)), {}, r"xs\[1\] must be a tensor"),
+    ((running_sum, {"h": [ZEROS, "1"]}, ONES), {}, r"init\['h'\]\[1\] must be a tensor"),
+    ((running_sum, ZEROS, (ONES, 1)), {}, r"xs\[1\] must be a tensor"),
     ((running_sum, [], ONES), {}, "init must hold at least one tensor"),
     ((running_sum, ZEROS), {}, "pass xs, or steps"),
     ((running_sum, ZEROS), {"steps": -1}, "steps must be at least 0"),
@@ -272,7 +273,7 @@ BAD_CALLS = [
     ((lambda c, x: (c[:1], x), ZEROS, ONES), {}, "shape of carry"),
     ((lambda c, x: ([c[0].double()], x), [ZEROS], ONES), {}, r"dtype of carry\[0\]"),
     ((lambda c, x: (c.to("meta"), x), ZEROS, ONES), {}, "device of carry"),
-    ((lambda c, x: (c, (x, 1)), ZEROS, ONES), {}, r"y\[1\] must be a tensor"),
+    ((lambda c, x: (c, (x, "1")), ZEROS, ONES), {}, r"y\[1\] must be a tensor"),
     ((modifies(0), ZEROS, ONES), {}, "modified its argument carry"),
     ((modifies(1), ZEROS, ONES), {}, "modified its argument xs"),
     ((running_sum, ZEROS, ONES), {"lengths": torch.tensor([21, 1])}, r"0\.\.20, but holds 21"),
@@ -327,9 +328,9 @@ def test_explain_shows_the_stages():
 
 
 def test_explain_names_the_operation_and_its_line():
-    plan = explain(lambda h, x: (h + torch.fft.rfft(x).real[0], h), ZEROS, ONES)
+    plan = explain(lambda h, x: (h + x.nonzero().sum(), h), ZEROS, ONES)
     assert not plan.native
-    assert all(part in plan.reason for part in ("_fft_r2c", "test_contract.py", "torch.fft.rfft(x)"))
+    assert all(part in plan.reason for part in ("aten.nonzero", "test_contract.py", "x.nonzero().sum()"))
 
 
 def with_running_statistics():
@@ -376,3 +377,83 @@ def test_a_delay_line_with_a_moving_position(backend):
         return (line, (position + 1) % 7), y
 
     assert_equals_loop(step, (leaf(3, 7), torch.tensor(0)), leaf(40, 3), [feedback], backend=backend)
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "out_dim": 1}])
+@pytest.mark.parametrize("length", [1, 2, 20])
+@pytest.mark.parametrize("init", [None, 0.0, 1, torch.zeros(0)])
+def test_a_carry_that_is_not_made_yet(backend, init, length, options):
+    weight, seen = leaf(3), type(init)
+
+    def step(state, x):
+        if isinstance(state, tuple):
+            return (torch.tanh(state[0] * weight + x), state[0]), state[1]
+        assert type(state) is seen
+        return (x, x * 2), x
+
+    assert_equals_loop(step, init, leaf(length, 3), [weight], backend=backend, **options)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_row_makes_its_carry_at_its_own_first_step(backend, reverse):
+    lengths, xs = [20, 0, 7, 1], leaf(20, 4, 3)
+
+    def step(state, x):
+        best = x if state["best"] is None else torch.maximum(state["best"] * 0.9, x)
+        return {"best": best, "total": state["total"] + x}, best
+
+    init = {"best": None, "total": 5.0}
+    carry, ys = scan(step, init, xs, lengths=torch.tensor(lengths), reverse=reverse, backend=backend)
+    for row, length in enumerate(lengths):
+        zeros = torch.zeros(3, dtype=torch.float64)
+        last, own = {"best": zeros, "total": zeros + 5}, zeros[None][:0]
+        if length:
+            last, own = python_loop(step, init, xs[:length, row], reverse=reverse)
+        assert_same([carry["best"][row], carry["total"][row], ys[:length, row]], [*last.values(), own])
+        assert not ys[length:, row].any()
+
+
+def test_none_and_numbers_that_stay(backend):
+    def step(state, x):
+        assert x["absent"] is None
+        return (state[0] * state[2] + x["u"], state[1], state[2]), (state[0], 1, 2.5)
+
+    carry, ys = scan(step, (0.0, None, 0.5), {"u": torch.ones(30), "absent": None}, backend=backend)
+    assert carry == (2, None, 0.5)
+    assert (ys[1].dtype, ys[1].tolist(), ys[2].tolist()) == (torch.int64, [1] * 30, [2.5] * 30)
+    assert scan(lambda _, x: (None, x * 2), None, ONES, backend=backend)[1].sum() == 80
+    assert scan(lambda c, x: (x, x), None, ONES[:0], backend=backend)[0] is None
+
+
+def test_a_number_that_changes_is_python_state():
+    with pytest.warns(FallbackWarning, match="numbers in carry"):
+        carry, _ = scan(lambda c, x: ((c[0] + x * (c[1] < 50), c[1] + 1), None), (0.0, 0), torch.ones(100))
+    assert carry == (50, 100)
+
+
+def test_only_the_first_step_may_make_a_carry(backend):
+    with pytest.raises(ScanError, match=r"carry\[0\] went from None to a Tensor"):
+        scan(lambda c, x: ((c[1], x), None), (None, None), ONES, backend=backend)
+    with pytest.raises(ScanError, match=r"shape of carry\[1\]"):
+        scan(lambda c, x: ((x, c[1][:1]), None), (None, ZEROS), ONES, backend=backend)
+
+
+@dataclass(frozen=True)
+class State:
+    level: torch.Tensor
+    parts: dict
+
+    def __post_init__(self):
+        object.__setattr__(self, "level", self.level * 0.5)
+
+
+def test_dataclasses_need_no_registering(backend):
+    def step(state, x):
+        return State(state.level + x.level, {"last": state.level}), state
+
+    init, xs = State(leaf(3), {"last": leaf(3)}), State(leaf(20, 3), {})
+    carry, ys = scan(step, init, xs, backend=backend)
+    for time in range(20):
+        assert_same([ys.level[time], ys.parts["last"][time]], [init.level, init.parts["last"]])
+        init, _ = step(init, State(2 * xs.level[time], {}))
+    assert_same(carry.level, init.level)

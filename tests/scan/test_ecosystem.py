@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from blocksparse import FallbackWarning, UnsupportedError, scan
+from blocksparse import FallbackWarning, Loop, UnsupportedError, scan
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -102,6 +102,47 @@ def test_export_with_a_dynamic_length():
     assert_same(exported.module()(xs), Model(python_loop)(xs))
 
 
+class Forward(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, torch.nn.Parameter(torch.full((4,), 0.5))
+
+    def forward(self, xs):
+        return self.function(self.weight, xs)
+
+
+def running_sum(_, xs):
+    return scan(lambda c, x: (c + x,) * 2, torch.zeros_like(xs[0]), xs)
+
+
+def with_a_count(weight, xs):
+    return scan(lambda c, x: ((c[0] * weight + x, c[1] + 1), c[1]), (xs[0], torch.tensor(0)), xs)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("function", [running_sum, with_a_count])
+def test_export_with_a_dynamic_batch(function, strict):
+    model, shapes = Forward(function), ({1: torch.export.Dim("batch")},)
+    exported = torch.export.export(model, (torch.randn(10, 3, 4),), dynamic_shapes=shapes, strict=strict)
+    xs = torch.randn(10, 6, 4)
+    assert_same(exported.module()(xs), model(xs))
+
+
+def test_export_of_a_loop_that_ends():
+    loop = Loop()
+    total = loop.layer("total", torch.add, loop.input("x"), loop.prev("total", initial=torch.zeros(3)))
+    loop.end(loop.layer("done", lambda total: total > 2, total), include_eos=True)
+    model, xs = Forward(lambda _, xs: tuple(loop({"x": xs}, stack="total", last="total"))), torch.rand(30, 3)
+    (stacked, last, lengths), expected = torch.export.export(model, (xs * 2,)).module()(xs), model(xs)
+    assert_same([stacked["total"][: lengths.max()], last, lengths], [expected[0]["total"], *expected[1:]])
+    assert not stacked["total"][lengths.max() :].any()
+
+
+def test_under_fullgraph_the_error_shows_the_ways_out():
+    with pytest.raises(Exception, match=r'nn\.Scan, or pass backend="traced"'):
+        torch.compile(Model(), fullgraph=True, backend="eager")(inputs())
+
+
 @pytest.mark.parametrize("place", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
 def test_tensors_without_values(place):
     with place():
@@ -118,11 +159,10 @@ def test_tensors_without_values(place):
     [
         lambda model, xs: torch.func.grad(lambda xs: model(xs)[1].square().sum())(xs),
         lambda model, xs: torch.func.jvp(model, (xs,), (xs,)),
-        lambda model, xs: torch.func.vmap(model)(torch.stack([xs, -xs])),
         lambda model, xs: torch.func.hessian(lambda scale: model(xs * scale)[0].sum())(torch.ones(4)),
         lambda model, xs: torch.func.functionalize(model)(xs),
     ],
-    ids=["grad", "jvp", "vmap", "hessian", "functionalize"],
+    ids=["grad", "jvp", "hessian", "functionalize"],
 )
 def test_torch_func(transform):
     xs = inputs().detach()
@@ -235,7 +275,7 @@ FIRST_USE = """
 import sys, torch, blocksparse
 from concurrent.futures import ThreadPoolExecutor
 
-assert not {"torch._dynamo", "blocksparse._scan.engine"} & set(sys.modules)
+assert not {"torch._dynamo", "blocksparse._scan.native"} & set(sys.modules)
 
 def total(xs):
     return blocksparse.scan(lambda h, x: (h + x, None), xs[0] * 0, xs, backend="native")[0]

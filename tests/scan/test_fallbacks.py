@@ -2,15 +2,13 @@
 
 import ctypes
 import random
-import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional as F
 
-from blocksparse import FallbackWarning, UnsupportedError, explain, scan
-from blocksparse._scan.engine import native
+from blocksparse import FallbackWarning, UnsupportedError, scan
+from blocksparse._scan import native, prepare
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -23,7 +21,7 @@ def seed_everything():
 
 def assert_falls_back(make_step, cause, xs=None):
     """`make_step` gives a step with fresh state. The results must equal the loop's, with one warning."""
-    xs = leaf(20, 3) if xs is None else xs
+    xs = leaf(100, 3) if xs is None else xs
     init = torch.ones(3, dtype=xs.dtype)
     seed_everything()
     expected = python_loop(make_step(), init, xs)
@@ -76,10 +74,10 @@ def hooked(x):
     ],
 )
 def test_a_step_that_looks_at_values(function):
-    xs = leaf(20, 3).detach()
+    xs = leaf(100, 3).detach()
     # The first steps are alike, so comparing recordings cannot be what catches it.
     xs[1] = xs[0]
-    assert_falls_back(through(function), "value|memory|hook|lacks", xs.requires_grad_())
+    assert_falls_back(through(function), "value|memory|hook|different operations", xs.requires_grad_())
 
 
 class ReadsInBackward(torch.autograd.Function):
@@ -129,9 +127,9 @@ def with_own_generator(make, draw):
 @pytest.mark.parametrize(
     "make_step",
     [
-        through(lambda x: F.dropout(x, 0.5)),
-        through(lambda x: x + torch.randn(3)),
         through(lambda x: x if random.random() < 0.9 else -x),
+        through(lambda x: x + 0 * (torch.manual_seed(1) and torch.randn(3))),
+        through(lambda x: x + torch.randn(3, generator=torch.Generator())),
         through(lambda x: x if np.random.rand() < 0.9 else -x),
         with_own_generator(random.Random, lambda generator: generator.random()),
         with_own_generator(
@@ -166,14 +164,20 @@ def test_a_draw_is_seen_while_numpy_holds_a_spare_normal_number(function, earlie
 
 def counting(use):
     def make_step():
-        count = iter(range(1000))
-        return lambda h, x: (use(h, x, next(count)),) * 2
+        # The search for Python state cannot see into this.
+        count = ctypes.c_int(-1)
+
+        def step(h, x):
+            count.value += 1
+            return (use(h, x, count.value),) * 2
+
+        return step
 
     return make_step
 
 
 SPARSE = torch.eye(3, dtype=torch.float64).to_sparse()
-TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(20)]
+TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(100)]
 
 
 @pytest.mark.parametrize(
@@ -181,38 +185,14 @@ TABLE = [torch.full((3,), float(index), dtype=torch.float64) for index in range(
     [
         lambda h, x, count: h + x * count,
         lambda h, x, count: h + x * (count / 2),
-        lambda h, x, count: h + x if count else h * x,
+        lambda h, x, count: h + x if count % 2 else h * x,
         lambda h, x, count: h + x * TABLE[count],
         lambda h, x, count: h + x * torch.tensor(count),
         lambda h, x, count: (h.detach() if count % 2 else h) + x,
     ],
 )
 def test_steps_that_differ(use):
-    assert_falls_back(counting(use), "the first two steps")
-
-
-@pytest.mark.parametrize(("backend", "steps"), [("auto", 3), ("torch", 3), ("auto", 30)])
-def test_s8_a_step_that_changes_a_captured_tensor(backend, steps):
-    count = torch.zeros(())
-
-    def step(carry, _):
-        count.view(1).add_(1)
-        return carry, count.clone()
-
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        _, ys = scan(step, torch.zeros(1), steps=steps, backend=backend)
-    assert ys.tolist() == list(range(1, steps + 1))
-    assert count == steps
-
-
-def test_a_refusal_comes_before_the_step_has_any_effect():
-    count, generator = torch.zeros(()), torch.get_rng_state()
-    for function in (lambda x: count.add_(1), torch.rand_like):
-        with pytest.raises(UnsupportedError):
-            scan(through(function)(), torch.ones(3), torch.ones(20, 3), backend="native")
-        assert not explain(through(function)(), torch.ones(3), torch.ones(20, 3)).native
-    assert count == 0
-    assert torch.equal(generator, torch.get_rng_state())
+    assert_falls_back(counting(use), "the first steps")
 
 
 def test_code_that_writes_to_memory_unseen_as_an_extension_may():
@@ -225,46 +205,28 @@ def test_code_that_writes_to_memory_unseen_as_an_extension_may():
     assert_falls_back(through(extension), "does not give what torch gave")
 
 
+def test_a_mask_that_selects_nothing_at_first():
+    xs = leaf(100, 3).detach()
+    xs[:2] = -1
+    assert_falls_back(through(lambda x: x[x > 0].sum()), "shape of its result", xs.requires_grad_())
+
+
 def test_a_compiled_function_inside_the_step():
     gate, xs = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager"), leaf(20, 3)
     gate(xs[0])
     assert_equals_loop(through(gate)(), leaf(3), xs)
 
 
-def test_a_higher_order_operator():
-    assert_falls_back(
-        through(lambda x: x * torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),))),
-        "value|higher-order",
-    )
-
-
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: torch.polar(x.abs(), x).sum().abs(), "complex"),
         (lambda x: x + x.detach().view(torch.int64) % 2, "reinterprets"),
-        (lambda x: x + torch.add(x.detach(), 1, out=torch.empty_like(x)), "out="),
         (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
-        (lambda x: x.topk(3).values, "topk"),
-        (lambda x: x + torch.linspace(x[0].detach(), 50, 3, dtype=torch.int64), "linspace"),
-        (
-            lambda x: x + F.interpolate((x > 0).byte().expand(1, 1, 3, 3), (2, 3), mode="bilinear").sum(),
-            "upsample",
-        ),
-        (lambda x: F.max_pool1d(x.detach()[:, None], 2, 1, 1, 2)[:, 0].exp() + x, "nothing but padding"),
         (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
     ],
 )
 def test_what_the_engine_lacks(function, cause):
     assert_falls_back(through(function), cause)
-
-
-def test_batch_norm_updates_its_statistics_at_every_step():
-    def make_step():
-        mean, variance = torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
-        return lambda h, x: (h + F.batch_norm(x[:, None], mean, variance, training=True)[:, 0], mean.clone())
-
-    assert_falls_back(make_step, "outlives the step")
 
 
 @pytest.mark.parametrize(
@@ -273,16 +235,9 @@ def test_batch_norm_updates_its_statistics_at_every_step():
 def test_module_hooks_fire_at_every_step(register):
     layer, calls = torch.nn.Linear(3, 3).double(), []
     getattr(layer, register)(lambda *_: calls.append(1))
-    with pytest.warns(FallbackWarning, match="Linear has hooks"):
+    with pytest.warns(FallbackWarning, match="`calls`|backward hook"):
         scan(lambda h, x: (layer(h) + x,) * 2, leaf(3), leaf(20, 3))[1].sum().backward()
     assert len(calls) == 20
-
-
-def test_s9_eval_turns_dropout_off():
-    dropout = torch.nn.Dropout(0.5)
-    assert_falls_back(through(dropout), "random numbers")
-    assert_equals_loop(through(dropout.eval())(), leaf(3), leaf(20, 3))
-    assert_falls_back(through(dropout.train()), "random numbers")
 
 
 def test_an_array_that_the_step_writes_through():
@@ -290,14 +245,7 @@ def test_an_array_that_the_step_writes_through():
         array = np.zeros(3)
         return lambda h, x: (h + x + torch.from_numpy(array).add_(x.detach() * 0 + 1),) * 2
 
-    assert_falls_back(make_step, "outlives the step")
-
-
-def test_autocast_runs_the_loop():
-    layer, xs = torch.nn.Linear(3, 3), torch.randn(20, 3, requires_grad=True)
-    with torch.autocast("cpu", cache_enabled=False):
-        assert_falls_back(through(layer), "autocast", xs)
-    assert_equals_loop(through(layer)(), xs[0], xs, layer.parameters())
+    assert_falls_back(make_step, "`array`")
 
 
 def test_dual_tensors_run_the_loop():
@@ -341,9 +289,10 @@ def test_data_that_fails_late_raises_what_torch_raises(function, bad, error):
 
 
 def test_a_torch_that_fails_the_self_check_gets_the_loop(monkeypatch):
-    native._self_check.cache_clear()
+    native.self_check.cache_clear()
+    prepare.cache.clear()
     monkeypatch.setattr("blocksparse._scan.torch_private.node_inputs", None)
     try:
         assert_falls_back(through(torch.sin), "self-check")
     finally:
-        native._self_check.cache_clear()
+        native.self_check.cache_clear()

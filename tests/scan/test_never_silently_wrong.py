@@ -5,14 +5,15 @@ import torch
 from torch.nn import functional as F
 
 from blocksparse import UnsupportedError, scan
-from blocksparse._scan.engine import cache, programs
+from blocksparse._scan import prepare
+from blocksparse._scan.compiled import CompiledStep
 
-from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
+from .compare import assert_equals_loop, assert_same, gradients, leaf, native, python_loop
 
 
 @pytest.mark.parametrize("length", [3, 40])
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_s9_a_later_call_sees_what_changed(backend, length):
+def test_a_later_call_sees_what_changed(backend, length):
     layer, rate, shift = torch.nn.Linear(3, 3).double(), 0.5, leaf(3)
 
     def step(h, x):
@@ -41,7 +42,7 @@ def threshold_with(slope):
 
 @pytest.mark.parametrize("length", [3, 40])
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_s10_functions_that_differ_only_in_backward(backend, length):
+def test_functions_that_differ_only_in_backward(backend, length):
     for slope in (torch.sigmoid, torch.cos, lambda x: 0.5, lambda x: 0.25, torch.sigmoid):
         spike = threshold_with(slope)
         assert_equals_loop(
@@ -145,27 +146,57 @@ def test_second_derivatives_with_inputs_that_depend_on_each_other(spike):
 
 def test_a_second_derivative_uses_the_step_as_it_was():
     rate, xs = 0.5, leaf(10, 3)
-    results = [run(lambda h, x: (torch.tanh(rate * h + x),) * 2, xs[0], xs) for run in (python_loop, scan)]
+    results = [run(lambda h, x: (torch.tanh(rate * h + x),) * 2, xs[0], xs) for run in (python_loop, native)]
     spike = threshold_with(torch.sigmoid)
-    custom = scan(lambda h, x: (spike(rate * h + x),) * 2, xs[0], xs)
+    custom = native(lambda h, x: (spike(rate * h + x),) * 2, xs[0], xs)
     rate = 0.9
     assert_same(*(gradients(gradients(result, [xs], create_graph=True), [xs]) for result in results))
     with pytest.raises(UnsupportedError, match="different Python numbers"):
         gradients(custom, [xs], create_graph=True)
 
 
-def test_new_lengths_lambdas_and_floats_share_a_plan_and_call_the_step_twice():
-    calls, plans = [], []
+def test_new_lengths_lambdas_and_floats_share_a_compiled_step():
+    prepare.cache.clear()
     for length, rate in [(20, 0.5), (333, 0.25), (4000, 0.1)]:
         weight = leaf(3)
-        step = lambda h, x, rate=rate, weight=weight: (calls.append(1) or rate * h * weight + x,) * 2  # noqa: E731
-        scan(step, leaf(3), leaf(length, 3))[1].sum().backward()
-        plans.append(next(reversed(programs._cache.items.values())))
-    assert plans[0] is plans[1] is plans[2]
-    assert len(calls) == 6
+        assert_equals_loop(
+            lambda h, x, r=rate, w=weight: (r * h * w.tanh() + x,) * 2, leaf(3), leaf(length, 3), [weight]
+        )
+    # One with a backward, and one without.
+    assert sum(isinstance(each, CompiledStep) for each in prepare.cache.items.values()) == 2
 
 
-def test_the_plan_cache_is_bounded():
-    for size in range(1, cache.MOST_CACHED + 10):
+def test_the_cache_is_bounded():
+    for size in range(1, prepare.MOST_CACHED // 2 + 10):
         scan(lambda h, x: (h + x, None), torch.zeros(size), torch.ones(8), backend="native")
-    assert len(programs._cache.items) == cache.MOST_CACHED
+    assert len(prepare.cache.items) == prepare.MOST_CACHED
+
+
+class Decay(torch.nn.Module):
+    def __init__(self, amp):
+        super().__init__()
+        self.amp, self.weight = amp, torch.tensor([[1.003]])
+
+    def forward(self, h, _):
+        with torch.autocast("cpu", enabled=self.amp):
+            return (h @ self.weight).float(), None
+
+
+def test_autocast_inside_the_step_is_seen_at_each_call():
+    with torch.no_grad():
+        for amp, expected in [(True, 1.0), (True, 1.0), (False, 4.4717), (False, 4.4717), (True, 1.0)]:
+            assert native(Decay(amp), torch.ones(1, 1), steps=500)[0].item() == pytest.approx(
+                expected, abs=1e-3
+            )
+
+
+def test_the_default_dtype_is_seen_at_each_call():
+    def step(total, x):
+        return total + x / 3, None
+
+    try:
+        for dtype in (torch.float32, torch.float32, torch.float64):
+            torch.set_default_dtype(dtype)
+            assert_equals_loop(step, leaf(), torch.arange(30), tolerance=1e-12)
+    finally:
+        torch.set_default_dtype(torch.float32)

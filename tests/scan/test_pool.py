@@ -1,16 +1,12 @@
 """Large results live in memory that is used again, and the largest are written past the cache."""
 
-import sys
-
 import pytest
 import torch
 
 from blocksparse import scan
-from blocksparse._scan.engine import pool
+from blocksparse._scan.backends import pool
 
 from .compare import python_loop
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for Linux")
 
 WIDTH = 1024
 LONG_ENOUGH = 2 * pool.LEAST_BYTES // (4 * WIDTH)

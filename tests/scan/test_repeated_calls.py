@@ -1,4 +1,4 @@
-"""A step without gradients that has been seen before is known by its call log. It must still see every change."""
+"""A step that has been seen before is recorded only once a call. It must still see every change."""
 
 import random
 
@@ -8,11 +8,11 @@ import torch
 from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, scan
-from blocksparse._scan.record.recorder import Recorder
+from blocksparse._scan.capture.probe import Probe
 
-from .compare import assert_same, gradients, python_loop
+from .compare import assert_equals_loop, assert_same, gradients, leaf, native, python_loop
 
-INIT, XS = torch.ones(3), torch.linspace(-1, 1, 60).reshape(20, 3)
+INIT, XS = torch.ones(3), torch.linspace(-1, 1, 900).reshape(300, 3)
 
 
 def step_through(function):
@@ -24,9 +24,9 @@ def warm_up():
         scan(step_through(torch.sin), INIT, XS, backend="native")
 
 
-def test_a_known_step_is_not_recorded_again(monkeypatch):
+def test_a_known_step_needs_no_second_recording(monkeypatch):
     warm_up()
-    monkeypatch.setattr(Recorder, "_record", None)
+    monkeypatch.setattr(Probe, "capture", None)
     step = step_through(torch.sin)
     assert_same(scan(step, INIT, XS * 2, backend="native"), python_loop(step, INIT, XS * 2))
 
@@ -60,16 +60,16 @@ def test_a_weight_that_is_unfrozen_gets_its_gradient():
     for _ in range(3):
         scan(step, INIT, XS, backend="native")
     weight.requires_grad_()
-    assert_same(*(gradients(run(step, INIT, XS), [weight]) for run in (scan, python_loop)))
+    assert_same(*(gradients(run(step, INIT, XS), [weight]) for run in (native, python_loop)))
 
 
 def in_turn(*functions):
-    return lambda: lambda x, turns=iter(functions * 20): next(turns)(x)  # noqa: B008
+    return lambda: lambda x, turns=iter(functions * 300): next(turns)(x)  # noqa: B008
 
 
 def hooked():
     layer = torch.nn.Identity()
-    layer.register_forward_hook(lambda *_: None)
+    layer.register_forward_hook(lambda *_, calls=[]: calls.append(1))
     return lambda x: torch.sin(layer(x))
 
 
@@ -79,7 +79,6 @@ def hooked():
         in_turn(torch.sin, torch.cos),
         in_turn(torch.cos, *[torch.sin] * 19),
         lambda: lambda x: torch.sin(x) if random.random() < 0.9 else x,
-        lambda: lambda x: F.dropout(x, 0.5),
         lambda: lambda x: torch.sin(x) if x[0] < 0 else x,
         hooked,
     ],
@@ -93,3 +92,10 @@ def test_a_step_that_turns_impure_falls_back(make):
             random.seed(1)
             results.append(run(step_through(make()), INIT, XS))
     assert_same(*results)
+
+
+def test_numbers_that_only_the_backward_uses_follow_those_of_the_forward():
+    for slope in (0.1, 0.1, 0.3, 0.3):
+        assert_equals_loop(
+            step_through(lambda x, slope=slope: F.leaky_relu(x, slope) / slope), leaf(3), leaf(20, 3)
+        )

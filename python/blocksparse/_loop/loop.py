@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from .._scan.explanation import Explanation, explain_problem
+from .._scan.problem import Problem
+from .._scan.recordings import Recordings
+from .._scan.route import enter, solve
 from .arguments import check_tensors, read_extent, starting_values
 from .nodes import PREV, Node, PrevTensorRef
 from .program import Program
-from .run import last_frames, run
+from .run import last_frames, pose
 
 Nodes = Node | str | Iterable[Node | str]
 
@@ -52,6 +56,7 @@ class Loop(nn.Module):
         self._functions: dict[str, Callable[..., Any] | str] = {}
         self._end: tuple[Node, bool] | None = None
         self.initial = nn.Module()
+        self._recordings = Recordings(is_implicit=True)
 
     @property
     def step(self) -> Node:
@@ -136,6 +141,31 @@ class Loop(nn.Module):
         Each row runs for the shortest of T, its entry in `lengths`, its end and `max_seq_len`.
         `initial` overrides starting values by name, so an earlier call's `last` continues a stream.
         """
+
+        def run(chosen: str) -> Output:
+            problem, read = self._pose(inputs, stack, last, lengths, max_seq_len, initial)
+            return read(*solve(problem, chosen, self._recordings), chosen == "traced")
+
+        return enter(run, backend)
+
+    def explain(
+        self,
+        inputs: Mapping[Any, Any] | None = None,
+        *,
+        stack: Nodes = (),
+        last: Nodes = (),
+        lengths: Tensor | Iterable[int] | None = None,
+        max_seq_len: int | None = None,
+        initial: Mapping[Any, Any] | None = None,
+        backend: str = "auto",
+    ) -> Explanation:
+        """How a call with these arguments would run, as `blocksparse.explain` says it of a scan."""
+        problem, _ = self._pose(inputs, stack, last, lengths, max_seq_len, initial)
+        return explain_problem(problem, backend, is_kept=True)
+
+    def _pose(
+        self, inputs: Any, stack: Nodes, last: Nodes, lengths: Any, max_seq_len: int | None, initial: Any
+    ) -> tuple[Problem, Callable[[Any, Any, bool], Output]]:
         stacked, finals = self._find_all(stack, "stack"), self._find_all(last, "last")
         # A node that has a reference leaves its last value in the carry; the others are read off a stack.
         holders = {node: self._nodes.get(PREV + node.name) for node in finals}
@@ -151,17 +181,31 @@ class Loop(nn.Module):
         program = Program(self._nodes, self._function, emitted, held_refs, self._end, start_of)
         given = self._by_node(inputs, "inputs")
         extent = read_extent(given, program.inputs, program.init, lengths, max_seq_len)
+        # A name has no dot, so this tells one program of the loop from another.
+        names = "..".join(".".join(node.name for node in group) for group in (emitted, program.refs))
+        problem, finish = pose(program, given, extent, {"loop": self, "outputs": names, "rows": extent[1]})
 
-        states, stacks, counts = run(program, given, extent, backend)
+        def read(carry: Any, ys: Any, is_traced: bool) -> Output:
+            states, stacks, counts = finish(carry, ys, is_traced)
+            frames, held = (
+                dict(zip(emitted, stacks, strict=True)),
+                dict(zip(program.refs, states, strict=True)),
+            )
+            lasts = {}
+            for node, holder in holders.items():
+                if isinstance(holder, PrevTensorRef):
+                    lasts[node.name] = held[holder]
+                else:
+                    lasts[node.name] = last_frames(frames[node], counts, start_of(node))
+            return Output({node.name: frames[node] for node in stacked}, lasts, counts)
 
-        frames, held = dict(zip(emitted, stacks, strict=True)), dict(zip(program.refs, states, strict=True))
-        lasts = {}
-        for node, holder in holders.items():
-            if isinstance(holder, PrevTensorRef):
-                lasts[node.name] = held[holder]
-            else:
-                lasts[node.name] = last_frames(frames[node], counts, start_of(node))
-        return Output({node.name: frames[node] for node in stacked}, lasts, counts)
+        return problem, read
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_recordings"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_recordings": Recordings(is_implicit=True)})
 
     def extra_repr(self) -> str:
         lines = []

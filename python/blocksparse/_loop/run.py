@@ -1,23 +1,32 @@
-"""Running a program on `scan`, and holding the rows that have ended."""
+"""A program as a scan, which holds the rows that have ended."""
+
+# Dynamo cannot evaluate the annotations of a nested function.
+from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._scan import scan, scan_until
+from .._scan.problem import Problem
+from .._scan.rows import by_row, lenders
+from .._scan.trees import Nesting
 from .arguments import Extent
 from .nodes import Node
 from .program import Program, Values
 from .trees import leaves, map_tensors
 
+# From a scan's last carry, its stacks and whether it was traced: the final states, the stacks and each row's length.
+Finish = Callable[[Any, Values, bool], tuple[Values, Values, Tensor]]
 
-def run(
-    program: Program, inputs: Mapping[Node, Any], extent: Extent, backend: str
-) -> tuple[Values, Values, Tensor]:
-    """The final states, the stacks of the emitted nodes, and each row's length."""
+
+def pose(
+    program: Program, inputs: Mapping[Node, Any], extent: Extent, roots: dict[str, Any]
+) -> tuple[Problem, Finish]:
+    """The scan that runs a program, and how to read its result."""
     (steps, rows, lengths, device), init = extent, program.init
     # Slicing a whole input would cost a copy of its gradient.
     xs = map_tensors(
@@ -26,7 +35,7 @@ def run(
     # scan's own `lengths` serves unless something is shared by the rows.
     has_shared = program.uses_step or any(x.ndim == 1 for x in leaves(xs))
     if steps and (program.end or (lengths is not None and has_shared)):
-        return _run_until_ended(program, xs, extent, backend)
+        return _pose_until_ended(program, xs, extent, roots)
     if program.uses_step:
         xs += (torch.arange(steps, device=device),)
     is_ragged = lengths is not None and steps > 0
@@ -37,44 +46,48 @@ def run(
             emitted = _with_rows(program.emitted, emitted, (rows,))
         return new_states or states, emitted
 
+    def finish(states: Values, stacks: Values, is_traced: bool) -> tuple[Values, Values, Tensor]:
+        count = (
+            next((stack.shape[1] for stack in leaves(stacks) if _has_rows(stack)), None)
+            if rows is None
+            else rows
+        )
+        counts = (
+            torch.full(() if count is None else (count,), steps, device=device)
+            if lengths is None
+            else lengths
+        )
+        return states if init else (), stacks, counts
+
     if is_ragged:
         _check_rows(program.refs, init, (rows,))
     # scan needs something to carry.
     carry = init or (torch.zeros(rows or 0, dtype=torch.bool, device=device),)
-    states, stacks = scan(
-        step, carry, xs, steps=steps, lengths=lengths if is_ragged else None, backend=backend
-    )
-    if rows is None:
-        rows = next((stack.shape[1] for stack in leaves(stacks) if _has_rows(stack)), None)
-    if lengths is None:
-        lengths = torch.full(() if rows is None else (rows,), steps, device=device)
-    return states if init else (), stacks, lengths
+    ragged = lengths if is_ragged else None
+    return Problem(step, carry, xs, steps=steps, lengths=ragged, roots=roots, is_settled=True), finish
 
 
-def _run_until_ended(
-    program: Program, xs: Values, extent: Extent, backend: str
-) -> tuple[Values, Values, Tensor]:
-    """A row that has ended evaluates its first step again, detached, and the result is thrown away.
-
-    Its frozen state or its padding would not do: either may index out of range, or turn a gradient into NaN.
-    """
+def _pose_until_ended(
+    program: Program, xs: Values, extent: Extent, roots: dict[str, Any]
+) -> tuple[Problem, Finish]:
+    """Rows that have ended are held as `_scan/rows.py` describes. Here they may share inputs, and the step index."""
     (steps, rows, lengths, device), init = extent, program.init
-    idle_states, idle_xs = map_tensors(Tensor.detach, init), map_tensors(lambda x: x.detach()[0], xs)
+    idle = map_tensors(Tensor.detach, init), map_tensors(lambda x: x.detach()[0], xs)
     if rows is None:
         # Only the end itself can tell how many rows there are.
         first_step = (torch.zeros((), dtype=torch.int64, device=device),) * program.uses_step
-        batch = tuple(getattr(program(idle_states, idle_xs + first_step)[2], "shape", ())[:1])
+        batch = tuple(getattr(program(idle[0], idle[1] + first_step)[2], "shape", ())[:1])
     else:
         batch = (rows,)
     _check_rows(program.refs, init, batch)
     limits = torch.full(batch, steps, device=device) if lengths is None else lengths
     if lengths is not None:
-        # A row of length 0 has no valid input of its own, so it borrows the longest row's.
-        lenders = torch.where(lengths > 0, torch.arange(len(lengths), device=device), lengths.argmax())
-        idle_states, idle_xs = map_tensors(lambda x: x[lenders] if x.ndim else x, (idle_states, idle_xs))
+        lender = lenders(lengths)
+        idle = map_tensors(lambda x: x[lender] if x.ndim else x, idle)
+    idle_nesting = Nesting("initial", idle, (NoneType,))
 
-    def step(carry: Any, x: Values) -> tuple[Any, Values]:
-        states, running, counts = carry
+    def step(carry: Any, x: Values, limits: Tensor, *idle_leaves: Tensor) -> tuple[Any, Values]:
+        (states, counts, running), (idle_states, idle_xs) = carry, idle_nesting.unflatten(idle_leaves)
         sources = map_tensors(functools.partial(_source, running), x, idle_xs)
         if program.uses_step:
             # The count of any running row, and 0 in steps past the end of all.
@@ -84,21 +97,26 @@ def _run_until_ended(
         counted = running if program.include_eos else goes_on
         counts = counts + counted
         frames = map_tensors(
-            lambda value: _where(counted, value, value.new_zeros(())),
+            lambda value: by_row(counted, value, value.new_zeros(())),
             _with_rows(program.emitted, emitted, batch),
         )
         if lengths is not None:
-            goes_on = goes_on & (counts < lengths)
-        return (_select(counted, new_states, states), goes_on, counts), frames
+            goes_on = goes_on & (counts < limits)
+        return (_select(counted, new_states, states), counts, goes_on), frames
 
-    carry = init, limits > 0, torch.zeros_like(limits)
-    if program.end and not limits.is_meta:
-        carry, stacks = scan_until(step, carry, xs, steps=steps, done=_has_ended, backend=backend)
-        longest = int(carry[2].max()) if rows != 0 else 0
-        stacks = map_tensors(lambda stack: stack if len(stack) == longest else stack[:longest], stacks)
-    else:
-        carry, stacks = scan(step, carry, xs, steps=steps, backend=backend)
-    return carry[0], stacks, carry[2]
+    stops = program.end is not None and not limits.is_meta
+
+    def finish(carry: Any, stacks: Values, is_traced: bool) -> tuple[Values, Values, Tensor]:
+        states, counts, _ = carry
+        # The shapes in a graph cannot depend on values.
+        if stops and not is_traced:
+            longest = int(counts.max()) if rows != 0 else 0
+            stacks = map_tensors(lambda stack: stack if len(stack) == longest else stack[:longest], stacks)
+        return states, stacks, counts
+
+    carry, args = (init, torch.zeros_like(limits), limits > 0), (limits, *idle_nesting.tensors)
+    roots = roots | {"has lengths": lengths is not None}
+    return Problem(step, carry, xs, args, steps=steps, stops=stops, roots=roots, is_settled=True), finish
 
 
 def last_frames(stacks: Any, lengths: Tensor, start: Any) -> Any:
@@ -114,7 +132,7 @@ def last_frames(stacks: Any, lengths: Tensor, start: Any) -> Any:
 
     def or_start(frame: Tensor, start: Tensor) -> Tensor:
         has_rows = frame.shape[: lengths.ndim] == lengths.shape
-        return _where(lengths > 0 if has_rows else lengths.any(), frame, start.to(frame).expand_as(frame))
+        return by_row(lengths > 0 if has_rows else lengths.any(), frame, start.to(frame).expand_as(frame))
 
     frames = map_tensors(last, stacks)
     return frames if start is None else map_tensors(or_start, frames, start)
@@ -124,22 +142,13 @@ def _has_rows(stack: Tensor | None) -> bool:
     return stack is not None and stack.ndim > 1
 
 
-def _has_ended(carry: Any) -> bool:
-    return not carry[1].any()
-
-
-def _where(rows: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    rows = rows.reshape(rows.shape + (1,) * (chosen.ndim - rows.ndim))
-    return torch.where(rows.to(chosen.device), chosen, otherwise)
-
-
 def _select(rows: Tensor, chosen: Values, otherwise: Values) -> Any:
-    return map_tensors(functools.partial(_where, rows), chosen, otherwise)
+    return map_tensors(functools.partial(by_row, rows), chosen, otherwise)
 
 
 def _source(running: Tensor, x: Tensor, idle: Tensor) -> Tensor:
     """An input that the rows share is valid while any of them runs."""
-    return _where(running if x.ndim else running.any(), x, idle)
+    return by_row(running if x.ndim else running.any(), x, idle)
 
 
 def _end_flag(node: Node, value: Any, batch: tuple[Any, ...]) -> Tensor:

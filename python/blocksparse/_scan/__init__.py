@@ -1,10 +1,12 @@
 """`scan`: a loop over a sequence whose step is plain torch.
 
-A call becomes a `Problem` (flat lists of leaves, time on axis 0), which one of three back ends runs:
-the plain loop, torch's own scan operator, or the native engine (record, lower, plan, execute).
+A call becomes a `Problem`, and `route.py` chooses what runs it. For an engine, the way is
+
+    capture/  ->  Trace  ->  lower/  ->  CompiledStep  ->  run/ and backends/
 """
 
-from .api import explain, scan, scan_until
+from .api import explain, scan
 from .errors import ScanError
+from .while_loop import while_loop
 
-__all__ = ["ScanError", "explain", "scan", "scan_until"]
+__all__ = ["ScanError", "explain", "scan", "while_loop"]

@@ -1,76 +1,78 @@
-"""The plain loop: the definition of scan, its fallback, and its path on a GPU."""
+"""The plain loop: the definition of scan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
 
 import torch
+from torch import Tensor
 
-from .problem import Done, Problem
-from .step import Leaves
-
-
-def private_copies(leaves: Leaves) -> Leaves:
-    """Contiguous copies for a step to work on.
-
-    Each is a new object even where one tensor fills two places, and it counts changes in place even under
-    `inference_mode`, so a step that modifies its arguments is caught before it harms the caller's tensors.
-    """
-    if torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
-        return [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves]
-    with torch.inference_mode(False), torch.no_grad():
-        return private_copies(leaves)
+from .first_step import may_change
+from .problem import Problem
+from .step import private_copies
+from .trees import Leaves
 
 
 class PlainLoop:
-    """A scan in progress. The engine records the first steps through it, and it goes on if that declines."""
+    """A scan in progress. Its first steps may be recorded, and it goes on from there if no engine takes over."""
 
-    def __init__(self, problem: Problem, done: Done | None = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.carry = problem.init
         self.ys: list[Leaves] = []
-        self._done = done
         self.is_finished = False
 
-    def slice(self, step: int) -> Leaves:
-        return [leaf[self.problem.time_of(step)] for leaf in self.problem.xs]
+    def next_slice(self) -> Leaves:
+        return [leaf[self.problem.time_of(len(self.ys))] for leaf in self.problem.xs]
+
+    def remaining_slices(self) -> Iterator[Sequence[Tensor]]:
+        problem = self.problem
+        if not problem.xs:
+            return repeat((), problem.length - len(self.ys))
+        # One unbind a leaf: the backward of indexing would fill a whole sequence with zeros at every step.
+        unbound = [leaf.unbind(0)[:: -1 if problem.reverse else 1] for leaf in problem.xs]
+        return islice(zip(*unbound, strict=True), len(self.ys), None)
 
     def accept(self, carry: Leaves, y: Leaves) -> None:
         """Take the result of the next step."""
-        if not self.ys:
+        problem = self.problem
+        if problem.out_dim and not self.ys:
             for index, leaf in enumerate(y):
-                self.problem.stack_axis(index, leaf)
+                problem.stack_axis(index, leaf.shape)
         self.carry = carry
         self.ys.append(y)
-        self.is_finished = len(self.ys) == self.problem.length or bool(self._done and self._done(carry))
+        self.is_finished = len(self.ys) == problem.length or (problem.stops and not carry[-1].any())
 
-    def remaining_slices(self) -> Iterator[Leaves]:
-        # One unbind a leaf: the backward of indexing would fill a whole sequence with zeros at every step.
-        unbound = [leaf.unbind(0) for leaf in self.problem.xs]
-        for step in range(len(self.ys), self.problem.length):
+    def advance(self, slices: Iterator[Sequence[Tensor]]) -> None:
+        """Take a step for each of `slices`, as long as there are steps to take."""
+        step, args = self.problem.step, self.problem.args
+        for x in () if self.is_finished else slices:
+            if self.ys:
+                self.accept(*step(self.carry, x, args))
+            else:
+                self.accept(*step(private_copies(self.carry), private_copies(x), args))
             if self.is_finished:
                 return
-            yield [slices[self.problem.time_of(step)] for slices in unbound]
 
-    def advance(self, x: Leaves) -> None:
-        carry = self.carry
-        if not self.ys:
-            carry, x = private_copies(carry), private_copies(x)
-        self.accept(*self.problem.step(carry, x))
+    def stacked(self, steps: int | None = None) -> Leaves:
+        """The outputs of the first so many steps."""
+        ys = self.ys[:steps]
+        leaves = zip(*(ys[::-1] if self.problem.reverse else ys), strict=True)
+        return [torch.stack(each, self.problem.out_dim) for each in leaves]
 
     def finish(self) -> tuple[Leaves, Leaves]:
-        for x in () if self.is_finished else self.remaining_slices():
-            self.advance(x)
-        leaves = zip(*(self.ys[::-1] if self.problem.reverse else self.ys), strict=True)
-        return self.carry, [torch.stack(steps, self.problem.out_dim) for steps in leaves]
+        self.advance(self.remaining_slices())
+        return self.carry, self.stacked()
 
 
 def without_steps(problem: Problem) -> tuple[Leaves, Leaves]:
     """The result when no step runs: the step is probed once, only to learn the shapes of `y`."""
     # Ones are safe to divide by and zeros are safe to index with.
     x = [leaf.new_full(leaf.shape[1:], leaf.is_floating_point()) for leaf in problem.xs]
-    _, y = problem.step(private_copies(problem.init), private_copies(x))
+    step, inputs = problem.user_step, (private_copies(problem.init), private_copies(x), problem.args)
+    y = step.flatten_y(step.call_on_leaves(*inputs)[1]) if may_change(step.carry) else step(*inputs)[1]
     ys = []
     for index, leaf in enumerate(y):
-        axis = problem.stack_axis(index, leaf)
+        axis = problem.stack_axis(index, leaf.shape)
         ys.append(leaf.new_zeros((*leaf.shape[:axis], problem.length, *leaf.shape[axis:])))
         if leaf.requires_grad:
             # The probe's own graph could hold NaN, so a loss on these zeros is tied to `init` alone.

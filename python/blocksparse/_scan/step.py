@@ -1,129 +1,119 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .errors import ScanError
-from .torch_private import pytree, version, without_torch_functions
+from .torch_private import version
+from .trees import NUMBERS, Leaves, Nesting, filled, outline_of
 
-Leaves = list[Tensor]
-FlatStep = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
+# From the carry, the slices of `xs` and the tensors among the further arguments, to the next carry and `y`.
+FlatStep = Callable[[Leaves, Sequence[Tensor], Leaves], tuple[Leaves, Leaves]]
+Kind = tuple[torch.Size, torch.dtype, torch.device]
 
-
-class Nesting:
-    """The containers around the tensors of one pytree, learnt from an example."""
-
-    def __init__(self, name: str, example: Any, *, none_allowed: bool = False) -> None:
-        self.name = name
-        leaves, self._spec = pytree.tree_flatten(example)
-        self._is_bare = isinstance(example, Tensor)
-        self._is_tuple = type(example) is tuple and all(isinstance(item, Tensor) for item in example)
-        self._count = len(leaves)
-        self._places = [place for place, leaf in enumerate(leaves) if leaf is not None or not none_allowed]
-        self._check_tensors([leaves[place] for place in self._places])
-
-    def leaf_name(self, index: int) -> str:
-        numbered = pytree.tree_unflatten(range(self._count), self._spec)
-        paths = {place: path for path, place in pytree.tree_leaves_with_path(numbered)}
-        return self.name + pytree.keystr(paths[self._places[index]])
-
-    def flatten(self, tree: Any) -> Leaves:
-        """The tensors of a tree like the example; dictionaries are matched by key."""
-        if self._is_bare:
-            return self._check_tensors([tree])
-        if self._is_tuple and type(tree) is tuple and len(tree) == self._count:
-            return self._check_tensors(list(tree))
-        try:
-            leaves = self._spec.flatten_up_to(tree)
-        except ValueError as error:
-            raise ScanError(f"the nesting of {self.name} must not change between steps: {error}") from None
-        if sum(leaf is not None for leaf in leaves) > len(self._places):
-            raise ScanError(f"the nesting of {self.name} must not change between steps: a None was replaced")
-        return self._check_tensors([leaves[place] for place in self._places])
-
-    def unflatten(self, tensors: Sequence[Tensor]) -> Any:
-        if self._is_bare:
-            return tensors[0]
-        if self._is_tuple:
-            return tuple(tensors)
-        leaves: list[Tensor | None] = [None] * self._count
-        for place, tensor in zip(self._places, tensors, strict=True):
-            leaves[place] = tensor
-        return pytree.tree_unflatten(leaves, self._spec)
-
-    def _check_tensors(self, leaves: list[Any]) -> Leaves:
-        for index, leaf in enumerate(leaves):
-            if not isinstance(leaf, Tensor):
-                raise ScanError(
-                    f"{self.leaf_name(index)} must be a tensor, but has type {type(leaf).__name__}"
-                )
-        return leaves
+CARRIED = (NoneType, *NUMBERS)
 
 
-def _unwatched() -> AbstractContextManager[Any]:
-    """Under a recording's function mode, each read of a tensor's attribute would be a call into Python."""
-    return nullcontext() if torch.compiler.is_dynamo_compiling() else without_torch_functions()
+def kinds_of(leaves: Sequence[Tensor]) -> list[Kind]:
+    return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
 
 
-def _kinds(leaves: Leaves) -> list[tuple[Any, ...]]:
-    with _unwatched():
-        return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+def private_copies(leaves: Sequence[Tensor]) -> Leaves:
+    """Contiguous copies for a step to work on.
+
+    Each is a new object even where one tensor fills two places, and it counts changes in place even under
+    `inference_mode`, so a step that modifies its arguments is caught before it harms the caller's tensors.
+    """
+    if torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+        return [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves]
+    with torch.inference_mode(False), torch.no_grad():
+        return private_copies(leaves)
 
 
-def _check_same_kinds(nesting: Nesting, leaves: Leaves, expected: list[tuple[Any, ...]]) -> None:
-    found = _kinds(leaves)
-    if found == expected:
-        return
-    for index, (old, new) in enumerate(zip(expected, found, strict=True)):
-        for what, before, after in zip(("shape", "dtype", "device"), old, new, strict=True):
-            if before != after:
-                advice = "; give init the one that the step produces" if nesting.name == "carry" else ""
-                raise ScanError(
-                    f"the {what} of {nesting.leaf_name(index)} must not change between steps, "
-                    f"but went from {before} to {after}{advice}"
-                )
+def check_same_kind(name: str, old: Kind, new: Kind) -> None:
+    for what, before, after in zip(("shape", "dtype", "device"), old, new, strict=True):
+        if before != after:
+            advice = "; give init the one that the step produces" if name.startswith("carry") else ""
+            raise ScanError(
+                f"the {what} of {name} must not change between steps, but went from {before} to {after}{advice}"
+            )
+
+
+def _refuse_kinds(nesting: Nesting, leaves: Leaves, expected: list[Kind]) -> None:
+    for index, pair in enumerate(zip(expected, kinds_of(leaves), strict=True)):
+        check_same_kind(nesting.tensor_name(index), *pair)
+
+
+def _has_numbers(y: Any) -> bool:
+    leaves: list[Any] = []
+    outline_of(y, leaves)
+    return any(isinstance(leaf, NUMBERS) for leaf in leaves)
+
+
+def _with_tensors_for_numbers(y: Any, device: torch.device | None) -> Any:
+    leaves: list[Any] = []
+    outline = outline_of(y, leaves)
+    tensors = [torch.full((), leaf, device=device) if isinstance(leaf, NUMBERS) else leaf for leaf in leaves]
+    return filled(outline, iter(tensors))
 
 
 class Step:
-    """Calls `combine_fn` on leaves. The nesting of `y` is known after the first call."""
+    """Calls `function(carry, x, *args)` on leaves. The nesting of `y` is known after the first call."""
 
-    def __init__(self, combine_fn: Callable[..., Any], init: Any, xs: Nesting) -> None:
-        self.combine_fn = combine_fn
-        self.carry = Nesting("carry", init)
-        self.x = xs
+    def __init__(
+        self, function: Callable[..., Any], carry: Nesting, x: Nesting, args: Nesting | None
+    ) -> None:
+        self.function, self.carry, self.x, self.args = function, carry, x, args
         self.y: Nesting | None = None
-        self._carry_kinds = _kinds(self.carry.flatten(init))
-        self._y_kinds: list[tuple[Any, ...]] = []
+        self._carry_kinds = kinds_of(carry.tensors)
+        self._y_kinds: list[Kind] = []
+        self._y_has_numbers = False
 
-    def __call__(self, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        versions = self._versions(carry + x)
-        result = self.combine_fn(self.carry.unflatten(carry), self.x.unflatten(x))
-        if versions != self._versions(carry + x):
-            self._refuse_change(carry, x, versions)
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            size = f" of {len(result)} items" if isinstance(result, (tuple, list)) else ""
-            raise ScanError(f"combine_fn must return a pair (carry, y), not a {type(result).__name__}{size}")
-        new_carry = self.carry.flatten(result[0])
-        _check_same_kinds(self.carry, new_carry, self._carry_kinds)
-        if self.y is None:
-            self.y = Nesting("y", result[1], none_allowed=True)
-            self._y_kinds = _kinds(self.y.flatten(result[1]))
-        y = self.y.flatten(result[1])
-        _check_same_kinds(self.y, y, self._y_kinds)
+    def __call__(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> tuple[Leaves, Leaves]:
+        carry_tree, y_tree = self.call_on_leaves(carry, x, args)
+        new_carry = self.carry.flatten(carry_tree)
+        if kinds_of(new_carry) != self._carry_kinds:
+            _refuse_kinds(self.carry, new_carry, self._carry_kinds)
+        if y_tree is carry_tree and self._y_kinds is self._carry_kinds:
+            return new_carry, new_carry
+        y = self.flatten_y(y_tree)
+        if y_tree is carry_tree and not self.carry.others and self.y.outline == self.carry.outline:  # type: ignore[union-attr]
+            # So that later steps need not check the same tensors twice.
+            self._y_kinds = self._carry_kinds
         return new_carry, y
 
-    @staticmethod
-    def _versions(leaves: Leaves) -> list[int]:
-        if torch.compiler.is_dynamo_compiling():
-            return []
-        with without_torch_functions():
-            return list(map(version, leaves))
+    def call_on_leaves(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> Sequence[Any]:
+        """The two trees that the function returns."""
+        given = [*carry, *x] if not torch.compiler.is_dynamo_compiling() else []
+        versions = list(map(version, given))
+        more = () if self.args is None else self.args.unflatten(args)
+        result = self.function(self.carry.unflatten(carry), self.x.unflatten(x), *more)
+        if versions != list(map(version, given)):
+            index = next(index for index, leaf in enumerate(given) if version(leaf) != versions[index])
+            nesting, index = (self.carry, index) if index < len(carry) else (self.x, index - len(carry))
+            raise ScanError(
+                f"the step modified its argument {nesting.tensor_name(index)} in place; write a = a + b for a += b"
+            )
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            size = f" of {len(result)} items" if isinstance(result, (tuple, list)) else ""
+            raise ScanError(f"the step must return a pair (carry, y), not a {type(result).__name__}{size}")
+        return result
 
-    def _refuse_change(self, carry: Leaves, x: Leaves, versions: list[int]) -> None:
-        index = next(index for index, leaf in enumerate(carry + x) if version(leaf) != versions[index])
-        name = self.carry.leaf_name(index) if index < len(carry) else self.x.leaf_name(index - len(carry))
-        raise ScanError(f"combine_fn modified its argument {name} in place; write a = a + b for a += b")
+    def flatten_y(self, tree: Any) -> Leaves:
+        if self.y is None and not isinstance(tree, Tensor):
+            self._y_has_numbers = _has_numbers(tree)
+        if self._y_has_numbers:
+            tree = _with_tensors_for_numbers(tree, self._carry_kinds[0][2] if self._carry_kinds else None)
+        if self.y is None:
+            self.y = Nesting("y", tree, (NoneType,))
+            y, self.y.tensors = self.y.tensors, []
+            self._y_kinds = kinds_of(y)
+            return y
+        y = self.y.flatten(tree)
+        if kinds_of(y) != self._y_kinds:
+            _refuse_kinds(self.y, y, self._y_kinds)
+        return y

@@ -2,27 +2,38 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections import namedtuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as Operator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_internals
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-__all__ = ["DispatchMode", "Operator", "pytree"]
+__all__ = ["DispatchMode", "HigherOrderOperator", "Operator", "pytree"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+# The dictionaries in which a module keeps what looks like its attributes.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+# What every module has, and no call of one reads or changes by itself.
+IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {
+    *MODULE_TABLES,
+    *(f"_{kind}" for kind in _HOOK_KINDS),
+}
 without_torch_functions = torch._C.DisableTorchFunction
 
+_GLOBAL_HOOKS = {
+    f"torch's global {kind}": getattr(module_internals, f"_global_{kind}") for kind in _HOOK_KINDS
+}
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -35,12 +46,49 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
-def dispatch_modes() -> list[Any]:
-    return _python_dispatch._get_current_dispatch_mode_stack()
+def has_dispatch_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
-def has_function_modes() -> bool:
-    return bool(torch._C._len_torch_function_stack())
+def pytree_node(kind: type) -> Any:
+    """How torch opens and rebuilds a container of this type, if it does."""
+    return pytree.SUPPORTED_NODES.get(namedtuple if pytree.is_namedtuple_class(kind) else kind)
+
+
+def is_autocast(leaves: Sequence[Tensor]) -> bool:
+    device = leaves[0].device.type if leaves and not leaves[0].is_cpu else "cpu"
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+without_autocast = torch._C._DisableAutocast
+is_zero_tensor = Tensor._is_zerotensor
+to_dlpack: Callable[[Tensor], Any] = torch._C._to_dlpack
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_lazy(attributes: dict[str, Any]) -> bool:
+    """Whether these are the attributes of a module that has yet to make its parameters."""
+    return "_initialize_hook" in attributes
+
+
+def ambient_modes(leaves: Sequence[Tensor]) -> Hashable:
+    """Autocast, and the function modes, such as a default device."""
+    if not torch._C._len_torch_function_stack() and not torch._C._is_any_autocast_enabled():
+        return None
+    devices = ("cpu", *(leaf.device.type for leaf in leaves[:1]))
+    casts = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in devices]
+    return *casts, *torch.overrides._get_current_function_mode_stack()
 
 
 def is_exporting() -> bool:
@@ -135,12 +183,8 @@ def operator_name(operator: Operator) -> str:
     return str(operator._schema.name).removeprefix("aten::")
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    return any(getattr(module, f"_{kind}") for kind in _HOOK_KINDS)
-
-
-def global_module_hooks() -> list[Any]:
-    return [hook for kind in _HOOK_KINDS for hook in getattr(module_internals, f"_global_{kind}").values()]
+def global_module_hooks() -> dict[str, dict[int, Any]]:
+    return _GLOBAL_HOOKS
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -184,7 +228,81 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def call_higher_order(operator: Any, args: Any, kwargs: Any) -> Any:
+    """As `torch.cond` and its kin call it: through dynamo, which stands aside while a dispatch mode is active."""
+    with _python_dispatch._disable_current_modes():
+        return torch.compile(lambda: operator(*args, **kwargs), backend="eager", fullgraph=True)()
+
+
 def scan_operator(step: Callable[..., Any], init: list[Tensor], xs: list[Tensor]) -> Any:
     from torch._higher_order_ops.scan import scan
 
     return scan(step, init, xs)
+
+
+def while_operator(goes_on: Callable[..., Any], step: Callable[..., Any], init: list[Tensor]) -> Any:
+    from torch._higher_order_ops.while_loop import while_loop
+
+    return while_loop(goes_on, step, tuple(init))
+
+
+def vmap_level() -> tuple[int, int] | None:
+    """The level and the batch size of the innermost transform, if all that are active are `vmap`."""
+    functorch: Any = torch._C._functorch
+    stack = functorch.get_interpreter_stack()
+    if not stack or any(each.key() != functorch.TransformType.Vmap for each in stack):
+        return None
+    return stack[-1].level(), functorch.CVmapInterpreterPtr(stack[-1]).batchSize()
+
+
+def is_batched(tensor: Tensor, level: int) -> bool:
+    return bool(torch._C._functorch.maybe_get_level(tensor) == level)
+
+
+def with_batch_hidden(tensor: Tensor, axis: int, level: int) -> Tensor:
+    return torch._C._functorch._add_batch_dim(tensor, axis, level)
+
+
+def with_batch_shown(tensor: Tensor, axis: int, level: int, size: int) -> Tensor:
+    return torch._C._functorch._remove_batch_dim(tensor, level, size, axis)  # type: ignore[attr-defined,no-any-return]
+
+
+@contextlib.contextmanager
+def outside_transform() -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """Leaves the innermost transform, and gives a way to enter it again for a while."""
+    functorch: Any = torch._C._functorch
+    layer = functorch.pop_dynamic_layer_stack()
+
+    @contextlib.contextmanager
+    def inside() -> Iterator[None]:
+        functorch.push_dynamic_layer_stack(layer)
+        try:
+            yield
+        finally:
+            functorch.pop_dynamic_layer_stack()
+
+    try:
+        yield inside
+    finally:
+        functorch.push_dynamic_layer_stack(layer)
+
+
+def break_graph(message: str) -> None:
+    """Under `fullgraph=True` this is an error, and dynamo shows the message."""
+    torch._dynamo.graph_break(msg=message)
+
+
+def constant_in_graph(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def as_constant(value: Any) -> Any:
+    """A number or a size that dynamo may have made symbolic. The graph then holds for this value alone."""
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):
+        return value
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+
+
+outside_tracing = _python_dispatch._disable_current_modes

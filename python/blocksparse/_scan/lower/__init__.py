@@ -1,1 +1,1 @@
-"""From a trace of torch operators to the engine's small instruction set."""
+"""From a `Trace` of torch operators to a `Graph` of the engine's instructions. The table of operators is in `ops/`."""

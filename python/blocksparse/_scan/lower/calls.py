@@ -1,7 +1,6 @@
-"""Lowers the calls of a trace one by one, through the table or else through torch's own decompositions."""
+"""Lowers the calls of a trace one by one: through the table, or else through torch's own decompositions."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,28 +8,24 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..errors import Declined
-from ..record.recorder import Recorder, Rules, facts_of
-from ..record.trace import Call, Number, Slot, Trace, as_results
+from ..capture.operators import Rules, aten, facts_of, written_slots
+from ..capture.recorder import Recorder
+from ..capture.trace import Number, OperatorCall, Slot, TensorType, as_results, decode
+from ..errors import Declined, Defect
 from ..torch_private import Operator
+from . import ops
+from .contents import Complex, Contents, from_planes, plane_count, planes_of
 from .dtypes import kind_of, narrowed
 from .graph import Graph
-from .ops.indexing import select_by_tensor
-from .storage import Geometry, Storage
-from .table import TABLE, Context, Entry
+from .table import COMPLEX_TABLE, TABLE, Context, Entry
 from .value import Value
 
 _DEEPEST_DECOMPOSITION = 8
-_LACKING = "the engine lacks this operation"
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+# Their floats are read when the noise is drawn.
+_DRAWS_WITH_NUMBERS = {"bernoulli", "normal", "uniform", "exponential"}
 
-
-class CallDeclined(Declined):
-    """The call at `position` of the trace cannot be lowered."""
-
-    def __init__(self, cause: str, position: int) -> None:
-        super().__init__(cause)
-        self.position = position
+Results = dict[Slot, Value | Complex]
 
 
 def _functional_name(operator: Operator) -> str:
@@ -45,159 +40,180 @@ def _entry(operator: Operator) -> Entry | None:
 
 @cache
 def rules_for(operator: Operator) -> Rules:
-    entry = _entry(operator)
-    return Rules(may_decline=not operator.is_view) if entry is None else entry.rules
+    entry, takes_numbers = _entry(operator), _functional_name(operator) in _DRAWS_WITH_NUMBERS
+    return Rules(takes_numbers, may_decline=not operator.is_view) if entry is None else entry.rules
 
 
-def _truncates(trace: Trace) -> bool:
-    casts = [call for call in trace.calls if call.operator is torch.ops.aten._to_copy.default]
+def draws(call: OperatorCall) -> bool:
+    return facts_of(call.operator).is_random and not rules_for(call.operator).is_deterministic
+
+
+def _truncates(recorder: Recorder) -> bool:
+    casts = [call for call in recorder.calls if call.operator is aten._to_copy.default]
     return any(
-        trace.tensor(call.args[0]).is_floating_point()
+        recorder.tensor(call.args[0]).is_floating_point()
         and call.detail != torch.bool
         and not call.detail.is_floating_point
         for call in casts
     )
 
 
+def zeros(graph: Graph, like: TensorType) -> Value | Complex:
+    zero = Value.literal(graph, kind_of(graph, like.dtype.to_real()), 0, like.shape)
+    return from_planes([zero] * plane_count(like.dtype))
+
+
 class Lowering:
-    """Knows the value of each tensor of `trace`, as far as its calls have been lowered."""
+    """Knows the value of each tensor, as far as the calls have been lowered."""
 
     def __init__(
-        self, trace: Trace, graph: Graph, number: Callable[[Number], Value] | None = None, depth: int = 0
+        self,
+        calls: Sequence[OperatorCall],
+        types: Sequence[TensorType],
+        graph: Graph,
+        numbers: Value | None = None,
+        depth: int = 0,
     ) -> None:
-        self.trace, self.graph = trace, graph
-        self._number, self._depth = number, depth
-        self._storages: dict[Slot, Storage] = {}
-
-    def bind(self, slot: Slot, value: Value) -> None:
-        self._storages[slot] = Storage(Geometry.of(self.trace.tensor(slot)), value)
-
-    def value(self, slot: Slot) -> Value:
-        if slot not in self._storages:
-            raise Declined("the backward of one operation uses a tensor that another's made")
-        tensor = self.trace.tensor(slot)
-        return replace(self._storages[slot].read(Geometry.of(tensor)), dtype=tensor.dtype)
+        self.calls, self.types, self.graph = calls, types, graph
+        self.contents = Contents(types)
+        self._numbers, self._depth = numbers, depth
 
     def lower(self, positions: Iterable[int]) -> None:
         for position in positions:
-            call = self.trace.calls[position]
+            call = self.calls[position]
             try:
-                self._lower(call)
+                self.lower_call(position, call)
+            except MemoryError:
+                raise
+            except Declined as refusal:
+                raise type(refusal)(f"{call.operator}: {refusal}", position) from refusal
             except Exception as error:
-                # Whatever an entry did not foresee is a reason to run the plain loop, and no reason to fail.
-                cause = (
-                    str(error) if isinstance(error, Declined) else f"this use is not supported ({error!r})"
-                )
-                raise CallDeclined(f"{call.operator}: {cause}", position) from error
+                raise Defect(f"{call.operator}: internal error ({error!r})", position) from error
 
-    def _is_view(self, call: Call, results: list[Any]) -> bool:
+    def lower_call(self, position: int, call: OperatorCall) -> None:
+        if call.operator is aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
+            source, axis, index = decode(call.args, self.resolve)
+            planes = [ops.indexing.select_by_tensor(plane, axis, index) for plane in planes_of(source)]
+            self.contents.bind(call.results[0], from_planes(planes))
+            self.contents.freeze(call.args[0])
+        elif self._is_view(call):
+            for slot in filter(None, call.results):
+                self.contents.bind_view(slot, call.args[0])
+        else:
+            written = written_slots(call)
+            for slot, value in self.results_of(position, call).items():
+                (self.contents.write if slot in written else self.contents.bind)(slot, value)
+
+    def resolve(self, reference: Any) -> Any:
+        if isinstance(reference, Number):
+            assert self._numbers is not None
+            return self._numbers.select(0, reference.index)
+        return self.contents.read(reference) if isinstance(reference, Slot) else None
+
+    def results_of(self, position: int, call: OperatorCall) -> Results:
+        """The new value of every tensor that the call makes or writes to."""
+        types = [self.types[slot.index] for slot in [*call.operands(), *filter(None, call.results)]]
+        entry, name = _entry(call.operator), _functional_name(call.operator)
+        if any(each.dtype.is_complex for each in types):
+            lower, is_exact = COMPLEX_TABLE.get(name), False
+        else:
+            lower, is_exact = (None, False) if entry is None else (entry.lower, entry.is_exact)
+        if lower is None:
+            return self._decomposed(call)
+        if any(call.results) and all(
+            not self.types[slot.index].numel() for slot in filter(None, call.results)
+        ):
+            return {slot: zeros(self.graph, self.types[slot.index]) for slot in filter(None, call.results)}
+        args, kwargs = call.decoded(self.resolve)
+        outs = {name for _, name in facts_of(call.operator).written}
+        kwargs = {name: value for name, value in kwargs.items() if name not in outs}
+        if outs - {"self"} and len({each.dtype for each in types}) > 1:
+            raise Declined("its out= argument has another dtype than its operands")
+        values = lower(self.context(call), *args, **kwargs)
+        values = values if type(values) in (list, tuple) else [values]
+        pairs = zip(call.results, values, strict=True)
+        return {slot: self.fitted(slot, value, is_exact) for slot, value in pairs if slot is not None}
+
+    def context(self, call: OperatorCall) -> Context:
+        types = [None if slot is None else self.types[slot.index] for slot in call.results]
+        real = [each and each._replace(dtype=each.dtype.to_real()) for each in types]
+        return Context(self.graph, real, call.operator, lambda: decode(call.args, self._example), call.detail)
+
+    def fitted(self, slot: Slot, value: Value | Complex, is_exact: bool) -> Value | Complex:
+        """A result in the kind, the precision and the shape of its tensor."""
+        like = self.types[slot.index]
+        dtype, planes = like.dtype.to_real(), []
+        # Booleans, and integers that were found by comparing floats, stay floats until something needs otherwise.
+        stays = dtype == torch.bool or (is_exact and dtype == torch.int32)
+        for plane in planes_of(value)[: plane_count(like.dtype)]:
+            plane = plane if stays else plane.to(kind_of(self.graph, dtype))
+            while plane.ndim > like.ndim:
+                plane = plane.reshape(plane.shape[1:])
+            planes.append((plane if is_exact else narrowed(plane, dtype)).expand(like.shape))
+        return from_planes(planes)
+
+    def _is_view(self, call: OperatorCall) -> bool:
         if facts_of(call.operator).written or not call.args or not isinstance(call.args[0], Slot):
             return False
-        base = self.trace.tensor(call.args[0])
-        shared = [
-            private.storage_id(each) == private.storage_id(base) for each in results if each is not None
-        ]
-        if any(shared) and any(
-            each.dtype != base.dtype or each.is_neg() != base.is_neg() for each in results
-        ):
+        base, results = (
+            self.types[call.args[0].index],
+            [self.types[s.index] for s in filter(None, call.results)],
+        )
+        shared = [each for each in results if each.memory == base.memory]
+        if any(each.dtype.to_real() != base.dtype.to_real() for each in shared):
             raise Declined("it reinterprets memory")
-        return bool(shared) and all(shared)
+        return bool(shared) and len(shared) == len(results)
 
-    def _lower(self, call: Call) -> None:
-        results = [None if slot is None else self.trace.tensor(slot) for slot in call.results]
-        for tensor in (each for each in results if each is not None):
-            kind_of(self.graph, tensor.dtype)
-            if not private.is_plain(tensor) or not tensor.is_cpu:
-                raise Declined("its result is not a dense CPU tensor")
-        if call.operator is torch.ops.aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
-            self.bind(call.results[0], select_by_tensor(*self.trace.decode(call.args, self.value)))
-            self._storages[call.results[0]].is_frozen = self._storages[call.args[0]].is_frozen = True
-            return
-        if self._is_view(call, results):
-            self._storages.update(dict.fromkeys(filter(None, call.results), self._storages[call.args[0]]))
-            return
-        written = facts_of(call.operator).written
-        if written and (written != ((0, "self"),) or call.results != call.args[:1]):
-            raise Declined("out= arguments and hidden writes are not supported")
-        for slot, result, value in zip(call.results, results, self._values(call, results), strict=False):
-            if slot is None or result is None:
-                continue
-            if written:
-                self._storages[slot].write(Geometry.of(result), value)
-            else:
-                self.bind(slot, value)
+    def _example(self, reference: Any) -> Any:
+        if not isinstance(reference, Slot):
+            raise Declined("it needs the value of a Python number")
+        return self.types[reference.index].example()
 
-    def _values(self, call: Call, results: list[Any]) -> list[Any]:
-        entry = _entry(call.operator)
-        if (
-            entry is not None
-            and results != [None]
-            and all(each is None or each.numel() == 0 for each in results)
-        ):
-            values = [Value.literal(self.graph, "i64", 0)] * len(results)
-        elif entry is not None:
-            context = Context(
-                self.graph, results, call.operator, self.trace.decode(call.args, self._example), call.detail
-            )
-            args, kwargs = self.trace.arguments(call, self.value, self._number)
-            values = as_results(entry.lower(context, *args, **kwargs))
-        else:
-            values = self._decomposed(call)
-        is_exact = entry is not None and entry.is_exact
-        return [
-            result is not None and self._fitted(value, result, is_exact)
-            for value, result in zip(values, results, strict=True)
-        ]
-
-    def _fitted(self, value: Value, result: Tensor, is_exact: bool) -> Value:
-        # Booleans, and integers that were found by comparing floats, stay floats until something needs otherwise.
-        stays = result.dtype == torch.bool or (is_exact and result.dtype == torch.int32)
-        value = value if stays else value.to(kind_of(self.graph, result.dtype))
-        while value.ndim > result.ndim:
-            value = value.reshape(value.shape[1:])
-        return (value if is_exact else narrowed(value, result.dtype)).expand(result.shape)
-
-    def _example(self, slot: Slot) -> Tensor:
-        return self.trace.tensor(slot).detach()
-
-    def _decomposed(self, call: Call) -> list[Any]:
-        operator = call.operator
-        if facts_of(operator).written:
-            functional = getattr(torch.ops.aten, _functional_name(operator), None)
-            operator = getattr(functional, private.schema(operator).overload_name or "default", operator)
-        definition = None if facts_of(operator).written else private.decomposition(operator)
-        if definition is None or self._depth == _DEEPEST_DECOMPOSITION:
-            raise Declined(_LACKING)
-        sources: dict[int, Slot] = {}
-
-        def example(slot: Slot) -> Tensor:
-            tensor = self._example(slot)
-            sources[id(tensor)] = slot
-            return tensor
-
-        args, kwargs = self.trace.arguments(call, example)
-        recorder = Recorder([], lambda inner: rules_for(inner)._replace(takes_numbers=False))
-        recorder.is_probing = True
-        with torch.no_grad(), recorder:
-            returned = as_results(definition(*args, **kwargs))
-        if _truncates(recorder.trace) and not any(
-            each is not None and each.is_floating_point() for each in returned
-        ):
-            # Integers that come by way of floats need not be rounded as in torch's kernel.
-            raise Declined(_LACKING)
-        slots = [None if tensor is None else recorder.slot(tensor) for tensor in returned]
-        inner = Lowering(recorder.trace, self.graph, depth=self._depth + 1)
-        for slot in recorder.trace.captured:
-            inner.bind(slot, self.value(sources[id(recorder.trace.tensor(slot))]))
-        for slot, constant in recorder.trace.fresh:
-            inner.bind(
-                slot,
-                Value.literal(
-                    self.graph, kind_of(self.graph, constant.dtype), constant.item(), constant.shape
-                ),
-            )
+    def _record_definition(self, call: OperatorCall, definition: Callable[..., Any]) -> tuple[Any, ...]:
+        """Run torch's definition on examples: the recorder, and the slots that it gave the call's tensors."""
+        examples = {slot: self._example(slot) for slot in call.operands()}
+        args, kwargs = call.decoded(lambda each: examples[each] if each in examples else self._example(each))
+        recorder = Recorder(
+            list(examples.values()), lambda each: rules_for(each)._replace(takes_numbers=False)
+        )
+        recorder.is_strict = True
         try:
-            inner.lower(range(len(recorder.trace.calls)))
-        except Declined as refusal:
-            raise Declined(_LACKING) from refusal
-        return [slot and inner.value(slot) for slot in slots]
+            with torch.no_grad(), private.without_autocast(), torch.device("cpu"), recorder:
+                returned = as_results(definition(*args, **kwargs))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise Declined(f"torch's definition cannot be recorded: {error}") from error
+        has_floats = any(isinstance(each, Tensor) and each.is_floating_point() for each in returned)
+        if _truncates(recorder) and not has_floats:
+            raise Declined("integers that come by way of floats need not be rounded as in torch's kernel")
+        results = {slot: examples[slot] for slot in written_slots(call) if self.types[slot.index].numel()}
+        results |= {
+            slot: each for slot, each in zip(call.results, returned, strict=False) if slot is not None
+        }
+        if any(each is None or each.shape != self.types[slot.index].shape for slot, each in results.items()):
+            raise Declined("torch's definition has other results than its kernel")
+        outputs = {slot: recorder.slot(each) for slot, each in results.items()}
+        return recorder, {slot: recorder.slot(each) for slot, each in examples.items()}, outputs
+
+    def _decomposed(self, call: OperatorCall) -> Results:
+        operator = call.operator
+        if facts_of(operator).written == ((0, "self"),):
+            functional = getattr(aten, _functional_name(operator), None)
+            operator = getattr(functional, private.schema(operator).overload_name or "default", operator)
+        definition = private.decomposition(operator)
+        if definition is None or self._depth == _DEEPEST_DECOMPOSITION:
+            raise Declined("the engine lacks this operation")
+        recorder, inputs, outputs = self._record_definition(call, definition)
+        if recorder.captured or any(each.numel() != 1 or each.is_complex() for each in recorder.fresh_values):
+            raise Declined("torch's definition uses constants of its own")
+        inner = Lowering(recorder.calls, recorder.types(), self.graph, depth=self._depth + 1)
+        for ours, theirs in inputs.items():
+            inner.contents.bind(theirs, self.contents.read(ours))
+        for slot, constant in zip(recorder.fresh, recorder.fresh_values, strict=True):
+            kind = kind_of(self.graph, constant.dtype)
+            inner.contents.bind(slot, Value.literal(self.graph, kind, constant.item(), constant.shape))
+        inner.lower(range(len(recorder.calls)))
+        return {
+            ours: self.fitted(ours, inner.contents.read(theirs), False) for ours, theirs in outputs.items()
+        }

@@ -1,114 +1,185 @@
-"""A recorded step as one graph: its forward pass, and its backward for any set of cotangents."""
+"""A trace as one graph: its forward pass, and its backward for any set of cotangents.
 
-from collections.abc import Collection
+From here on a complex tensor counts as two, its real and its imaginary plane, in every list of inputs and outputs.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..record.recording import Recording
-from ..record.trace import Slot, slot_at
+from ..capture.operators import facts_of
+from ..capture.trace import OperatorCall, Slot, TensorType, Trace
+from ..errors import Declined, Defect
 from .assemble import add_gradients
-from .calls import Lowering
+from .call_outs import CallOut, describe_call_out, has_fixed_shapes, is_faster_in_torch, lower_call_out
+from .calls import Lowering, Results, draws, zeros
+from .contents import Complex, from_planes, plane_count, planes_of
+from .draws import Draw, plan_draw
 from .dtypes import convert, kind_of, narrowed
 from .graph import Graph
-from .storage import Geometry
+from .guards import guard
 from .value import Value
 
+# A tensor, and which of its planes.
+Plane = tuple[Slot, int]
 
-class Backward(NamedTuple):
+
+class Gradients(NamedTuple):
     # By output, carries first: the input node of its cotangent.
     cotangents: dict[int, int]
     # By input (carries, slices, then captured tensors): the node of its gradient, if it gets one.
-    gradients: dict[int, int]
+    nodes: dict[int, int]
     # Which of the recorded autograd nodes take part.
-    active_nodes: frozenset[int]
+    active: frozenset[int]
 
 
-def constant_layout(tensor: Tensor) -> list[int]:
-    """The order of axes in which a captured tensor goes to the engine: the one that reads its memory in order."""
-    return list(range(tensor.ndim)) if tensor.is_contiguous() else Geometry.of(tensor).memory_order()
-
-
-def _summed_to(gradient: Value, like: Tensor) -> Value:
+def _summed_to(gradient: Value, like: TensorType) -> Value:
     """What autograd does to a gradient between two nodes."""
     extra = gradient.ndim - like.ndim
     axes = [*range(extra), *(extra + axis for axis, extent in enumerate(like.shape) if extent == 1)]
     summed = gradient.fold("sum", axes).reshape(like.shape)
-    return convert(
-        replace(summed, dtype=gradient.dtype if summed.size == gradient.size else None), like.dtype
-    )
+    dtype = gradient.dtype if summed.size == gradient.size else None
+    return convert(replace(summed, dtype=dtype), like.dtype.to_real())
 
 
-class LoweredStep:
+class LoweredStep(Lowering):
     """The constants are the captured tensors, then the tensors made from Python data, then all Python floats."""
 
-    def __init__(self, recording: Recording) -> None:
-        trace, carries = recording.trace, len(recording.carry)
-        floats = [leaf.dtype for leaf in recording.carry + recording.x if leaf.is_floating_point()]
-        self.graph = graph = Graph("f64" if floats[:1] == [torch.float64] else "f32")
-        self._recording = recording
-        numbers = Value.of(graph, graph.add_input("f64", [len(trace.numbers)]))
-        self._lowering = lowering = Lowering(trace, graph, lambda number: numbers.select(0, number.index))
+    def __init__(self, trace: Trace) -> None:
+        floats = [trace.type(slot).dtype.to_real() for slot in trace.carries + trace.xs]
+        is_double = [dtype for dtype in floats if dtype.is_floating_point][:1] == [torch.float64]
+        graph = Graph("f64" if is_double else "f32")
+        numbers = Value.of(graph, graph.add_input("f64", [trace.number_count]))
+        super().__init__(trace.calls, trace.types, graph, numbers)
+        self.trace = trace
+        self.carries, self.xs = self._add_inputs(trace.carries), self._add_inputs(trace.xs)
+        self.constants = self._add_inputs(trace.captured, in_memory_order=True)
+        self.constants += [*self._add_inputs(trace.fresh), numbers.node]
+        self.call_outs: dict[int, CallOut] = {}
+        # By node: the position of the call that it checks.
+        self.failures: dict[int, int] = {}
 
-        def add_input(slot: Slot, order: list[int]) -> int:
-            tensor = trace.tensor(slot)
-            node = graph.add_input(kind_of(graph, tensor.dtype), [tensor.shape[axis] for axis in order])
-            lowering.bind(
-                slot, Value.of(graph, node).permute([order.index(axis) for axis in range(tensor.ndim)])
-            )
-            return node
+        plans = {at: plan_draw(trace, call) for at, call in enumerate(trace.calls) if draws(call)}
+        # Draws keep their order, so one that must be left to torch takes all the others with it.
+        self._draw_plans = plans if all(plans.values()) else {}
+        self.draws: list[Draw] = []
+        self.noise: list[int] = []
+        # The nodes of the draws that are left to torch. Each waits for the last, and the first for `turn`, a carry.
+        self.drawn: list[int] = []
+        self.turn = graph.add_input("f64", [1])
 
-        given = [slot_at(index) for index in range(carries + len(recording.x))]
-        nodes = [add_input(slot, list(range(trace.tensor(slot).ndim))) for slot in given]
-        self.carries, self.slices = nodes[:carries], nodes[carries:]
-        self._inputs = given + trace.captured
-        self.constants = [add_input(slot, constant_layout(trace.tensor(slot))) for slot in trace.captured]
-        self.constants += [add_input(slot, list(range(value.ndim))) for slot, value in trace.fresh]
-        self.constants.append(numbers.node)
-
-        lowering.lower(range(recording.forward_calls))
-        values = [
-            lowering.value(slot).to(kind_of(graph, trace.tensor(slot).dtype)) for slot in recording.outputs
+        self.lower(range(trace.forward_calls))
+        outputs = [
+            plane.to(kind_of(graph, trace.type(slot).dtype.to_real())).as_node()
+            for slot in trace.outputs
+            for plane in planes_of(self.contents.read(slot))
         ]
-        outputs = [value.as_node() for value in values]
-        self.next_carries, self.ys = outputs[:carries], outputs[carries:]
-        self.failures = list(graph.failures)
+        self.next_carries, self.ys = outputs[: len(self.carries)], outputs[len(self.carries) :]
+        self.next_turn = None
+        if self.drawn:
+            self.next_turn = Value.of(graph, self.drawn[-1]).narrow(0, 0, 1).to("f64").as_node()
+        self.forward_failures = dict(self.failures)
         self.forward_nodes = len(graph.nodes)
 
-    def backward(self, with_cotangent: Collection[int]) -> Backward:
-        """A missing cotangent is not taken as zeros: times an infinite derivative, those would make NaN."""
-        recording, lowering, graph = self._recording, self._lowering, self.graph
-        totals: dict[Slot, Value] = {}
+    def planes(self, slots: Sequence[Slot]) -> list[Plane]:
+        return [(slot, at) for slot in slots for at in range(plane_count(self.trace.type(slot).dtype))]
 
-        def add(destination: Slot, gradient: Value) -> None:
-            like = recording.trace.tensor(destination)
+    def _new_input(self, like: TensorType, order: Sequence[int], nodes: list[int]) -> Value | Complex:
+        planes = []
+        for _ in range(plane_count(like.dtype)):
+            kind = kind_of(self.graph, like.dtype.to_real())
+            nodes.append(self.graph.add_input(kind, [like.shape[axis] for axis in order]))
+            planes.append(
+                Value.of(self.graph, nodes[-1]).permute([order.index(at) for at in range(like.ndim)])
+            )
+        return from_planes(planes)
+
+    def _add_inputs(self, slots: Sequence[Slot], in_memory_order: bool = False) -> list[int]:
+        nodes: list[int] = []
+        for slot in slots:
+            like = self.trace.type(slot)
+            order = like.memory_order() if in_memory_order else range(like.ndim)
+            self.contents.bind(slot, self._new_input(like, order, nodes))
+        return nodes
+
+    def lower_call(self, position: int, call: OperatorCall) -> None:
+        known = len(self.graph.failures)
+        if facts_of(call.operator).is_read:
+            guard(call, self.resolve)
+        else:
+            super().lower_call(position, call)
+        for node in self.graph.failures[known:]:
+            self.failures.setdefault(node, position)
+
+    def results_of(self, position: int, call: OperatorCall) -> Results:
+        if not has_fixed_shapes(self.trace, call):
+            raise Declined("the shape of its result depends on values")
+        if (plan := self._draw_plans.get(position)) is not None:
+            (draw, finish), (result,) = plan, call.results
+            assert result is not None
+            self.draws.append(draw)
+            value = self._new_input(draw.type, range(draw.type.ndim), self.noise)
+            if finish is not None:
+                args, kwargs = call.decoded(self.resolve)
+                value = finish(self.context(call), value, *args, **kwargs)
+            return {result: self.fitted(result, value, True)}
+        if not draws(call) and not is_faster_in_torch(self.trace, call):
+            known = len(self.graph.failures)
+            try:
+                return super().results_of(position, call)
+            except Defect:
+                raise
+            except Declined:
+                del self.graph.failures[known:]
+        described = self.call_outs[position] = describe_call_out(self.trace, self.graph, call)
+        after = [Value.of(self.graph, (self.drawn or [self.turn])[-1])] if draws(call) else []
+        packed, values = lower_call_out(self.trace, self.contents, self.graph, position, described, after)
+        if draws(call):
+            self.drawn.append(packed.node)
+        pairs = zip(described.results, values, strict=True)
+        return {slot: self.fitted(slot, value, True) for slot, value in pairs}
+
+    def backward(self, with_cotangent: Collection[int]) -> Gradients:
+        """A missing cotangent is not taken as zeros: times an infinite derivative, those would make NaN."""
+        trace, graph = self.trace, self.graph
+        totals: dict[Plane, Value] = {}
+
+        def add(destination: Plane, gradient: Value) -> None:
+            like = trace.type(destination[0])
             gradient = _summed_to(gradient, like)
             if destination in totals:
-                gradient = narrowed(add_gradients(totals[destination], gradient), like.dtype)
+                gradient = narrowed(add_gradients(totals[destination], gradient), like.dtype.to_real())
             totals[destination] = gradient
 
         cotangents = {}
-        for output, seed in enumerate(recording.seeds):
+        for output, seed in enumerate(self.seeds()):
             if seed is not None and output in with_cotangent:
-                like = recording.trace.tensor(seed)
-                cotangents[output] = graph.add_input(kind_of(graph, like.dtype), like.shape)
-                add(seed, replace(Value.of(graph, cotangents[output]), dtype=like.dtype))
+                like = trace.type(seed[0])
+                cotangents[output] = graph.add_input(kind_of(graph, like.dtype.to_real()), like.shape)
+                add(seed, replace(Value.of(graph, cotangents[output]), dtype=like.dtype.to_real()))
         active = set()
-        for position, node in enumerate(recording.node_calls):
-            if totals.keys().isdisjoint(node.placeholders):
+        for position, node in enumerate(trace.node_calls):
+            if totals.keys().isdisjoint(self.planes(node.placeholders)):
                 continue
             active.add(position)
             for slot in node.placeholders:
-                like = recording.trace.tensor(slot)
-                lowering.bind(
-                    slot, totals.pop(slot, Value.literal(graph, kind_of(graph, like.dtype), 0, like.shape))
+                missing = planes_of(zeros(graph, trace.type(slot)))
+                self.contents.bind(
+                    slot, from_planes([totals.pop((slot, at), zero) for at, zero in enumerate(missing)])
                 )
-            lowering.lower(node.calls)
+            self.lower(node.calls)
             for result, destination in node.gradients:
-                add(destination, lowering.value(result))
-        gradients = {
-            index: totals[slot].as_node() for index, slot in enumerate(self._inputs) if slot in totals
-        }
-        return Backward(cotangents, gradients, frozenset(active))
+                for plane, gradient in zip(
+                    self.planes([destination]), planes_of(self.contents.read(result)), strict=False
+                ):
+                    add(plane, gradient)
+        inputs = self.planes(trace.carries + trace.xs + trace.captured)
+        nodes = {index: totals[plane].as_node() for index, plane in enumerate(inputs) if plane in totals}
+        return Gradients(cotangents, nodes, frozenset(active))
+
+    def seeds(self) -> list[Plane | None]:
+        """For each output, where its gradient goes."""
+        pairs = zip(self.trace.outputs, self.trace.seeds or [None] * len(self.trace.outputs), strict=True)
+        return [seed and (seed, at) for output, seed in pairs for _, at in self.planes([output])]

@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from ..errors import Declined
 from .assemble import elements, overlay, whole, write
@@ -18,11 +17,6 @@ from .value import COPY, Value
 class Geometry(NamedTuple):
     shape: Shape
     access: Access
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Geometry":
-        strides = tuple(0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        return Geometry(tuple(tensor.shape), Access(int(tensor.storage_offset()), strides))
 
     @property
     def size(self) -> int:
@@ -90,8 +84,6 @@ class Storage:
         self._known = base
         # Writes to parts of it, oldest first, that no read has yet had to merge.
         self._patches: list[tuple[Geometry, Value]] = []
-        # Set when an index that is a tensor took a view of it, or made it: a write would miss the other side.
-        self.is_frozen = False
 
     def read(self, wanted: Geometry) -> Value:
         if wanted.size == 0:
@@ -109,8 +101,6 @@ class Storage:
         return self._value.strided(wanted.shape, wanted.access.strides, wanted.access.offset - start)
 
     def write(self, place: Geometry, value: Value) -> None:
-        if self.is_frozen:
-            raise Declined("it writes to a tensor that was indexed by a tensor")
         if place.size == 0:
             return
         if place.is_dense() and (place.access.offset, place.end) == (

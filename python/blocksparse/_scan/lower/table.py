@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from ..record.recorder import Rules
+from ..capture.operators import Rules
+from ..capture.trace import TensorType
 from .dtypes import convert, kind_of
 from .graph import Graph, Shape
 from .value import Value
@@ -20,17 +21,21 @@ class Context:
     """What an entry may need to know besides its arguments."""
 
     graph: Graph
-    # What torch returned when the step was recorded.
+    # The types of what torch returned when the step was recorded.
     results: list[Any]
     # Calls the operator again on other arguments.
     operator: Callable[..., Any]
-    # The recorded arguments themselves.
-    examples: list[Any]
-    # See `Call.detail`.
+    make_examples: Callable[[], list[Any]]
+    # See `OperatorCall.detail`.
     detail: Any
 
+    @cached_property
+    def examples(self) -> list[Any]:
+        """The arguments, with tensors of the recorded types."""
+        return self.make_examples()
+
     @property
-    def result(self) -> Tensor:
+    def result(self) -> TensorType:
         return next(result for result in self.results if result is not None)  # type: ignore[no-any-return]
 
     @property
@@ -63,6 +68,8 @@ class Entry(NamedTuple):
 
 # By name. An entry serves every overload of its operator, and the in-place form too.
 TABLE: dict[str, Entry] = {}
+# For calls with a complex operand or result. They follow the rules of the real entry of the same name.
+COMPLEX_TABLE: dict[str, Callable[..., Any]] = {}
 
 
 class Group:

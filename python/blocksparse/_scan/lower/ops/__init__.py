@@ -2,6 +2,7 @@
 
 from . import (
     comparisons,
+    complex_numbers,
     convolution,
     indexing,
     linear_algebra,
@@ -14,6 +15,7 @@ from . import (
 
 __all__ = [
     "comparisons",
+    "complex_numbers",
     "convolution",
     "indexing",
     "linear_algebra",

@@ -49,7 +49,7 @@ _folding("amin", "min", selecting)
 
 
 def _logical(name: str, fold: str) -> None:
-    @selecting(name)
+    @selecting(name, f"_is_{name}_true")
     def lower(context: Context, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
         if x.size == 0:
             return context.typed(fold == "min")

@@ -1,0 +1,168 @@
+"""A module's scan as one operator of a graph that dynamo is tracing.
+
+The step is not traced. It is recorded on made-up inputs while the graph is built, and the operator is given the
+compiled step. Dynamo is made to read every attribute of the step's modules, so that it builds the graph again when one
+of them changes.
+"""
+
+# Dynamo cannot evaluate the annotations of a nested function.
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..capture.reach import SCALARS
+from ..errors import Declined
+from ..plain import PlainLoop
+from ..problem import Problem
+from ..recordings import Recordings
+from ..trees import Leaves, Nesting, filled
+
+_DEEPEST_ATTRIBUTE = 24
+_MADE_UP_STEPS = 4
+
+
+def _kind(shape: Any, like: Tensor) -> tuple[Any, ...]:
+    return tuple([private.as_constant(size) for size in shape]), like.dtype, like.device, like.requires_grad
+
+
+def _survey(thing: Any, tensors: Leaves, depth: int = 0) -> Any:
+    """All that can be seen of an object, as constants. Its tensors are added to `tensors`."""
+    if isinstance(thing, Tensor):
+        tensors.append(thing)
+        return _kind(thing.shape, thing), tuple([private.as_constant(each) for each in thing.stride()])
+    if isinstance(thing, (bool, int, float)):
+        return private.as_constant(thing)
+    if depth == _DEEPEST_ATTRIBUTE or isinstance(thing, Recordings):
+        return None
+    if isinstance(thing, (tuple, list)):
+        return tuple([_survey(each, tensors, depth + 1) for each in thing])
+    if isinstance(thing, dict):
+        return tuple([(key, _survey(each, tensors, depth + 1)) for key, each in thing.items()])
+    if isinstance(thing, (torch.nn.Module, SimpleNamespace)) or (
+        not callable(thing) and hasattr(thing, "__dict__")
+    ):
+        names = [
+            name for name in thing.__dict__ if name not in private.IDLE_MODULE_FIELDS or name == "training"
+        ]
+        return type(thing), *[(name, _survey(getattr(thing, name), tensors, depth + 1)) for name in names]
+    return (
+        thing if callable(thing) or type(thing) in SCALARS or isinstance(thing, torch.dtype) else type(thing)
+    )
+
+
+def _describe(nesting: Nesting, kinds: list[Any]) -> tuple[Any, ...]:
+    others = [(place, private.as_constant(each)) for place, each in nesting.others.items()]
+    return nesting.outline, tuple(others), tuple(kinds)
+
+
+def _made_up(described: tuple[Any, ...], generator: torch.Generator) -> Any:
+    outline, others, kinds = described
+    leaves: list[Any] = []
+    for shape, dtype, device, requires_grad in kinds:
+        # Between 0 and 1, most functions are defined. Integers become 0, which is safe to index with.
+        values = 0.25 + 0.5 * torch.rand(shape, generator=generator, device="cpu")
+        leaves.append(values.to(device, dtype).requires_grad_(requires_grad))
+    for place, other in others:
+        leaves.insert(place, other)
+    return filled(outline, iter(leaves))
+
+
+def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees: Any, options: Any) -> Any:
+    from .. import ops  # noqa: F401 (importing it defines the operators)
+    from ..capture.probe import Probe
+    from ..lower.calls import rules_for
+    from ..native import checked_engine
+    from ..prepare import cache, prepare
+
+    tensors: Leaves = []
+    if _survey(step, tensors) != surveyed:
+        raise Declined("the compiled function changes an attribute of the step before it calls the layer")
+    generator, (rows, out_dim, checkpoint) = torch.Generator("cpu"), options
+    init, xs, args = (_made_up(each, generator) for each in trees)
+    lengths = None if rows is None else torch.full((rows,), _MADE_UP_STEPS)
+    problem = Problem(
+        step, init, xs, args, steps=_MADE_UP_STEPS, lengths=lengths, out_dim=out_dim, checkpoint=checkpoint
+    )
+    problem.hold_finished_rows()
+    probe = Probe(PlainLoop(problem), rules_for)
+    try:
+        bound = prepare(probe, checked_engine(problem, "native"))
+    finally:
+        probe.undo()
+    if bound is None or bound.start or bound.homes or probe.has_set_up:
+        raise Declined("the step changes its attributes or buffers, which one operator cannot")
+    trace, default = bound.step.trace, private.default_generator(bound.step.trace.device)
+    if any(
+        private.generator_id(each) != private.generator_id(default) for each in bound.constants.generators
+    ):
+        raise Declined("the step draws from a generator of its own")
+
+    places = {id(each): at for at, each in reversed(list(enumerate(tensors + problem.args)))}
+    outside = [each for each in bound.captured if id(each) not in places]
+    places |= {id(each): len(tensors + problem.args) + at for at, each in enumerate(outside)}
+    text = bound.step.to_json()
+    cache.put(text, bound.step)
+    ys = [trace.type(slot) for slot in trace.outputs[len(trace.carries) :]]
+    return (
+        text,
+        tuple(bound.constants.numbers),
+        recordings.lend(outside),
+        recordings.lend(list(bound.constants.fresh)),
+        tuple(places[id(each)] for each in bound.captured),
+        tuple(trace.type(slot).dtype.is_complex for slot in trace.outputs),
+        tuple(
+            problem.stack_axis(at, y.shape) for at, y in enumerate(ys) for _ in range(1 + y.dtype.is_complex)
+        ),
+        _describe(problem.y, [])[:2],
+    )
+
+
+@private.constant_in_graph
+def _compiled_or_reason(*arguments: Any) -> Any:
+    try:
+        with private.outside_tracing():
+            return _compile(*arguments)
+    except Declined as refusal:
+        return str(refusal)
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        return f"the step fails on made-up inputs ({error})"
+
+
+def _planes(tensors: Leaves) -> Leaves:
+    return [plane for each in tensors for plane in ((each.real, each.imag) if each.is_complex() else (each,))]
+
+
+def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any] | str:
+    """The scan's result, or why it cannot be an operator."""
+    step, tensors = problem.user_step, []  # type: ignore[var-annotated]
+    args = step.args or Nesting("args", (), ())
+    if not all([type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()]):
+        return "a further argument is neither a tensor, a number nor a tuple of them"
+    trees = (
+        _describe(step.carry, [_kind(leaf.shape, leaf) for leaf in problem.init]),
+        _describe(step.x, [_kind((_MADE_UP_STEPS, *leaf.shape[1:]), leaf) for leaf in problem.xs]),
+        _describe(args, [_kind(leaf.shape, leaf) for leaf in problem.args]),
+    )
+    rows = None if problem.lengths is None else private.as_constant(problem.lengths.shape[0])
+    options = rows, problem.out_dim, problem.checkpoint
+    found = _compiled_or_reason(step.function, recordings, _survey(step.function, tensors), trees, options)
+    if isinstance(found, str):
+        return found
+    text, numbers, outside, fresh, sources, are_complex, axes, (outline, nones) = found
+    problem.hold_finished_rows()
+    tensors += [*problem.args, *getattr(recordings, outside)]
+    inputs = _planes([*problem.init, *problem.xs, *[tensors[at] for at in sources]])
+    options = text, list(numbers), problem.length, problem.reverse, list(axes)  # type: ignore[assignment]
+    planes = iter(
+        torch.ops.blocksparse.scan(inputs, list(getattr(recordings, fresh)), torch.empty(()), *options)
+    )
+    outputs = [torch.complex(next(planes), next(planes)) if flag else next(planes) for flag in are_complex]
+    carry, ys = outputs[: len(problem.init)], outputs[len(problem.init) :]
+    for place, _ in nones:
+        ys.insert(place, None)
+    return step.carry.unflatten(carry), filled(outline, iter(ys))

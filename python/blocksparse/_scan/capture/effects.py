@@ -1,0 +1,113 @@
+"""The effects that a recorded step may have on torch's side: reading values, drawing numbers, changing tensors."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..torch_private import Operator
+from .autograd_graph import edge_of
+from .operators import Rules
+from .recorder import Recorder
+from .trace import OperatorCall, Slot, Stream
+
+
+class DrawSeen(NamedTuple):
+    """The state of a generator on each side of one operator."""
+
+    stream: Stream
+    before: Tensor
+    after: Tensor
+
+
+class Overwritten(NamedTuple):
+    """A tensor from outside the step, as it was before the step first wrote to it."""
+
+    tensor: Tensor
+    # Detached, unless the write was foreseen.
+    value: Tensor
+    # Where its gradient went, if it needed one.
+    edge: Hashable
+    version: int
+
+
+def overwrite(tensor: Tensor, value: Tensor, counts_change: bool) -> None:
+    """Give `tensor` the elements and the history of `value`. Batch norm's updates do not count as changes."""
+    if tensor.grad_fn is not None and not private.is_view(tensor):
+        tensor.detach_()
+    if value.requires_grad and not (tensor.is_leaf and tensor.requires_grad):
+        tensor.copy_(value)
+        return
+    with torch.no_grad():
+        (tensor if counts_change else tensor.data).copy_(value)
+
+
+def states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
+    return [generator.get_state() for generator in generators]
+
+
+def set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+
+
+def stream_of(call: OperatorCall) -> Stream | None:
+    """`None` stands for the device's default generator."""
+    return next((each for each in (*call.args, *dict(call.kwargs).values()) if type(each) is Stream), None)
+
+
+class StepRecorder(Recorder):
+    """Allows what a forward step may do, and notes what it takes to repeat or undo it."""
+
+    def __init__(
+        self, inputs: list[Tensor], rules: Callable[[Operator], Rules], foreseen: Sequence[Tensor]
+    ) -> None:
+        super().__init__(inputs, rules)
+        self.draws: list[DrawSeen] = []
+        self.overwritten: dict[Slot, Overwritten] = {}
+        self.allows_effects = True
+        self.runs_autograd = False
+        self.device = inputs[0].device if inputs else torch.device("cpu")
+        # Autograd is off where operators are seen, so a copy that keeps its history must be made beforehand.
+        self._copies = {id(tensor): tensor.clone() for tensor in foreseen}
+
+    def on_read(self, operator: Operator) -> None:
+        """The value is in the trace, and becomes a guard."""
+        if not self.allows_effects:
+            super().on_read(operator)
+
+    def on_draw(self, call: OperatorCall, run: Callable[[], Any]) -> Any:
+        if not self.allows_effects:
+            return super().on_draw(call, run)
+        stream = stream_of(call) or self.stream(private.default_generator(self.device))
+        generator = self.generators[stream.index]
+        before, returned = generator.get_state(), run()
+        self.draws.append(DrawSeen(stream, before, generator.get_state()))
+        return returned
+
+    def on_outside_write(self, operator: Operator, owners: list[Slot]) -> None:
+        if not self.allows_effects or owners[0] not in self.captured:
+            super().on_outside_write(operator, owners)
+        for slot in owners:
+            if slot not in self.overwritten:
+                tensor = self.tensor(slot)
+                value = self._copies[id(tensor)] if id(tensor) in self._copies else tensor.clone()
+                edge = edge_of(tensor) if tensor.requires_grad else None
+                self.overwritten[slot] = Overwritten(tensor, value, edge, private.version(tensor))
+
+    def first_states(self) -> list[Tensor]:
+        """Of each generator, before the step drew from it."""
+        states = {draw.stream.index: draw.before for draw in reversed(self.draws)}
+        return [states.get(index, each.get_state()) for index, each in enumerate(self.generators)]
+
+    def undo(self, spared: Sequence[Slot] = ()) -> None:
+        for slot, (tensor, value, edge, version) in self.overwritten.items():
+            if slot in spared:
+                continue
+            if edge is None or value.requires_grad:
+                overwrite(tensor, value, private.version(tensor) != version)
+            else:
+                tensor.data.copy_(value)
+        set_states(self.generators, self.first_states())

@@ -1,0 +1,194 @@
+"""Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private as private
+from .effects import StepRecorder
+from .recorder import Recorder, this_thread
+from .rewrites import assign_at_tensor, assigns_at_tensor, index_parts, is_short_lstm, lstm_by_cells
+from .trace import Slot
+
+_EXPOSES = (
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__deepcopy__",
+    "__reduce_ex__",
+)
+_HOOKS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
+
+_CAUSES: dict[Any, str] = {
+    **{getattr(Tensor, name): f"{name.strip('_')}() reads a tensor's memory" for name in _EXPOSES},
+    **{getattr(Tensor, name): f"{name}() adds a hook" for name in _HOOKS},
+    **dict.fromkeys(
+        [Tensor.apply_, Tensor.map_, Tensor.map2_], "a Python function is applied to each element"
+    ),
+    **dict.fromkeys([Tensor.backward, torch.autograd.backward], "the step calls backward()"),
+    Tensor.data.__set__: "an assignment to .data replaces a tensor's value",  # type: ignore[attr-defined]
+    Tensor.grad.__set__: "the step assigns to .grad",  # type: ignore[union-attr]
+    Tensor.grad_fn.__get__: "the step, or a backward hook, reaches into the autograd graph",  # type: ignore[union-attr]
+}
+_READS = {
+    getattr(Tensor, name) for name in ("item", "__bool__", "__int__", "__float__", "__index__", "__complex__")
+}
+_PRINTS = {Tensor.__repr__, Tensor.__format__}
+_FROM_LISTS = {
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    Tensor.new_tensor,
+    Tensor.new,
+    Tensor.__setitem__,
+}
+_SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad, torch.lstm}
+_WATCHED = {*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_OTHERS}
+
+
+def _lists_tensor(argument: Any) -> bool:
+    return isinstance(argument, (list, tuple)) and any(
+        isinstance(item, Tensor) or _lists_tensor(item) for item in argument
+    )
+
+
+class FunctionWatcher(TorchFunctionMode):
+    """Sees the calls that read a tensor, or hook into it, without any operator being dispatched.
+
+    `originals` has, by the id of each copy that the step was given, the tensor that the loop would have given it.
+    """
+
+    def __init__(self, recorder: Recorder, originals: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._recorder, self._originals = recorder, originals
+
+    @private.never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, private.HigherOrderOperator):
+            self._recorder.object_to(f"{func} is a higher-order operator")
+            return private.call_higher_order(func, args, kwargs or {})
+        if func not in _WATCHED:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        recorder, kwargs = self._recorder, kwargs or {}
+        if func in _CAUSES:
+            recorder.object_to(_CAUSES[func])
+        elif func in _READS:
+            return self._read(func, args)
+        elif func in _PRINTS:
+            recorder.on_hidden_read("printing")
+        elif func is Tensor.__getitem__:
+            return self._index(func, args)
+        elif func is Tensor.tolist:
+            self._read_contents(args[0])
+        elif func is torch.autograd.grad:
+            return self._differentiate(args, kwargs)
+        elif func is torch.lstm and is_short_lstm(args):
+            return lstm_by_cells(*args)
+        elif func is Tensor.__setitem__ and assigns_at_tensor(*args):
+            return assign_at_tensor(*args)
+        elif func in _FROM_LISTS:
+            is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
+            if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
+                recorder.on_hidden_read("a tensor made from a list of tensors")
+        elif func in _SPLITS and any(isinstance(each, Tensor) for each in [*args[1:], *kwargs.values()]):
+            recorder.on_hidden_read("tensor_split")
+        elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
+            # It reads the least and the greatest index only to check them, as its scatter does again.
+            with self._reading_values():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _read(self, func: Any, args: Any) -> Any:
+        """Some of torch's constructors read a number with the dispatch modes turned off."""
+        recorder, known = self._recorder, len(self._recorder.calls)
+        result = func(*args)
+        if len(recorder.calls) == known and recorder.values_read is None:
+            recorder.on_hidden_read(f"{func.__name__.strip('_')}()")
+        return result
+
+    def _read_contents(self, tensor: Tensor) -> None:
+        """Puts a read of the whole tensor in the trace, as the finding that it equals a constant."""
+        if not isinstance(self._recorder, StepRecorder) or not self._recorder.allows_effects:
+            return self._recorder.on_hidden_read("tolist()")
+        if not torch.equal(tensor, torch.tensor(tensor.tolist(), dtype=tensor.dtype, device=tensor.device)):
+            self._recorder.on_hidden_read("tolist()")
+
+    def _differentiate(self, args: Any, kwargs: Any) -> Any:
+        recorder, (outputs, inputs, *rest) = self._recorder, args
+        # Under `torch.func.grad`, differentiating is just more operators.
+        if private.in_functorch_transform():
+            return torch.autograd.grad(*args, **kwargs)
+        if isinstance(recorder, StepRecorder) and recorder.allows_effects:
+            recorder.runs_autograd = True
+            if any(recorder.known_slot(each) in recorder.captured for each in inputs):
+                recorder.object_to("autograd.grad differentiates by a tensor from outside the step")
+        else:
+            recorder.object_to("the step runs autograd")
+        # One leaf of the carry may have been made from another, and that path counts.
+        originals = [self._originals.get(id(each), each) for each in inputs]
+        inputs = [old if old.requires_grad else new for old, new in zip(originals, inputs, strict=True)]
+        return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
+
+    @contextmanager
+    def _reading_values(self) -> Iterator[list[Slot]]:
+        read: list[Slot] = []
+        self._recorder.values_read = read
+        try:
+            yield read
+        finally:
+            self._recorder.values_read = None
+
+    def _index(self, func: Any, args: Any) -> Any:
+        parts = index_parts(args[1])
+        if any(map(_lists_tensor, parts)):
+            self._recorder.on_hidden_read("an index made from a list of tensors")
+        ends = [
+            end for part in parts if isinstance(part, slice) for end in (part.start, part.stop, part.step)
+        ]
+        if not any(isinstance(part, Tensor) for part in parts) or any(
+            isinstance(end, Tensor) for end in ends
+        ):
+            return func(*args)
+        with self._reading_values() as unexplained:
+            result = func(*args)
+        if unexplained:
+            self._recorder.on_hidden_read("indexing")
+        return result
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), private.version(tensor)
+
+
+@contextmanager
+def watching(recorder: Recorder, originals: Mapping[int, Tensor] | None = None) -> Iterator[None]:
+    """Record what runs inside."""
+    this_thread.recordings += 1
+    try:
+        with recorder, FunctionWatcher(recorder, originals or {}):
+            yield
+    finally:
+        this_thread.recordings -= 1
+
+
+@contextmanager
+def step_setting() -> Iterator[None]:
+    """Keeps what surrounds the scan from putting anything of its own into a recording."""
+    with ExitStack() as stack:
+        if private.has_saved_tensor_hooks():
+            # Activation checkpointing would rerun the whole model when the step's backward is recorded.
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: private.unchanged(*packed))
+            )
+        # A weight that autocast has cast before would pass for a constant.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield

@@ -1,0 +1,76 @@
+"""What the recorder and the lowering need to know of a torch operator."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import torch_private as private
+from ..torch_private import Operator
+from .trace import OperatorCall, Slot, as_results, decode
+
+aten = torch.ops.aten
+
+# They give Python the value of a tensor, or a fact about it.
+READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+
+_RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index"}
+
+
+class Rules(NamedTuple):
+    """What the consumer of a trace wants of an operator's recording."""
+
+    # Whether its floats can be inputs of the program.
+    takes_numbers: bool = False
+    # The position of a tensor argument whose contents are part of the program.
+    static_argument: int | None = None
+    # Whether it draws no random numbers in spite of its tag.
+    is_deterministic: bool = False
+    # Whether to note the line that called it, which takes time.
+    may_decline: bool = True
+
+
+class Facts(NamedTuple):
+    operator: Operator
+    call: Callable[..., Any]
+    # The position and name of each argument that its schema says it writes to.
+    written: tuple[tuple[int, str], ...]
+    reshapes_in_place: bool
+    # Batch norm does so in training, though its schema does not say it.
+    updates_statistics: bool
+    is_random: bool
+    is_composite: bool
+    is_read: bool
+
+
+# By id, since an operator is slow to hash. Each entry keeps its operator alive.
+FACTS: dict[int, Facts] = {}
+
+
+def facts_of(operator: Operator) -> Facts:
+    return FACTS.get(id(operator)) or FACTS.setdefault(id(operator), _find_facts(operator))
+
+
+def _find_facts(operator: Operator) -> Facts:
+    arguments = enumerate(private.schema(operator).arguments)
+    written = tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
+    reshapes = private.operator_name(operator) in _RESHAPES_IN_PLACE
+    return Facts(
+        operator=operator,
+        call=private.direct_call(operator),
+        written=() if reshapes else written,
+        reshapes_in_place=reshapes,
+        updates_statistics=private.operator_name(operator) in _BATCH_NORMS,
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_composite=not reshapes and private.is_only_composite(operator),
+        is_read=operator in READS,
+    )
+
+
+def written_slots(call: OperatorCall) -> list[Slot]:
+    facts = facts_of(call.operator)
+    written = [call.argument(*each) for each in facts.written]
+    if facts.updates_statistics and call.args[5]:
+        written += call.args[3:5]
+    return [slot for slot in as_results(decode(tuple(written), lambda slot: slot)) if slot is not None]

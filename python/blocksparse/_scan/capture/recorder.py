@@ -1,0 +1,304 @@
+"""Records the operators that reach torch's dispatcher."""
+
+import threading
+from collections.abc import Callable, Hashable
+from types import NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._backend import user_frame
+from .. import torch_private as private
+from ..errors import Declined, Line, describe_line
+from ..torch_private import DispatchMode, Operator
+from .operators import FACTS, Facts, Rules, aten, facts_of, written_slots
+from .trace import (
+    Constants,
+    Literal,
+    OperatorCall,
+    Slot,
+    TensorType,
+    as_results,
+    number_at,
+    slot_at,
+    stream_at,
+)
+
+_DETACH, _LIFT_FRESH, _ITEM = aten.detach.default, aten.lift_fresh.default, aten._local_scalar_dense.default
+_PLAIN = frozenset((int, bool, str, NoneType, torch.dtype, torch.device, torch.layout, torch.memory_format))
+
+
+class _Thread(threading.local):
+    recordings = 0
+
+
+this_thread = _Thread()
+
+
+def user_line() -> Line:
+    frame, _ = user_frame()
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+class Recorder(DispatchMode):
+    """Lists operators with their tensors. What runs is not disturbed: what is wrong with it is only noted.
+
+    Once `is_strict` is set it is stopped instead. The `on_` methods object to all but pure arithmetic.
+    """
+
+    def __init__(self, inputs: list[Tensor], rules: Callable[[Operator], Rules] = lambda _: Rules()) -> None:
+        super().__init__()
+        self.calls: list[OperatorCall] = []
+        # By slot. Only their geometry is sure to be as it was: later calls may have changed their values.
+        self.tensors: list[Tensor] = []
+        # Tensors that the step did not make and was not given.
+        self.captured: list[Slot] = []
+        self.fresh: list[Slot] = []
+        self.numbers: list[float] = []
+        # The first value of each of `fresh`.
+        self.fresh_values: list[Tensor] = []
+        self.generators: list[torch.Generator] = []
+        # By the position of a call that may be declined: the user's code that made it.
+        self.lines: dict[int, Line] = {}
+        self.obstacle: str | None = None
+        self.is_strict = False
+        # Set while a function runs whose reads of values are understood; see `functions.py`.
+        self.values_read: list[Slot] | None = None
+        # By autograd node: the tensor that was the index of its `select`.
+        self.index_of_node: dict[int, Slot] = {}
+        self.pending_index: Slot | None = None
+        # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
+        self._outsiders: list[Slot] = []
+        self._owners: dict[int, list[Slot]] = {}
+        self._rules = rules
+        self._slots: dict[int, Slot] = {}
+        self._detached: dict[int, tuple[Tensor, Tensor]] = {}
+        for tensor in inputs:
+            self.add(tensor)
+
+    @property
+    def constants(self) -> Constants:
+        return Constants(self.numbers, self.fresh_values, self.generators)
+
+    def object_to(self, cause: str) -> None:
+        if self.obstacle is None:
+            self.obstacle = f"{cause} ({describe_line(user_line())})"
+        if self.is_strict:
+            raise Declined(self.obstacle)
+
+    def on_hidden_read(self, name: str) -> None:
+        """A value reaches Python in a way that the trace does not show."""
+        self.object_to(f"{name} reads a tensor's value into Python")
+
+    def on_read(self, operator: Operator) -> None:
+        self.on_hidden_read("item()" if operator is _ITEM else str(operator))
+
+    def on_draw(self, call: OperatorCall, run: Callable[[], Any]) -> Any:
+        self.object_to(f"{call.operator} draws random numbers")
+        return run()
+
+    def on_outside_write(self, operator: Operator, owners: list[Slot]) -> None:
+        self.object_to(f"{operator} changes a tensor that outlives the step")
+
+    def tensor(self, slot: Slot) -> Tensor:
+        return self.tensors[slot.index]
+
+    def types(self) -> tuple[TensorType, ...]:
+        memories: dict[Hashable, int] = {}
+        return tuple(
+            TensorType(
+                tuple(each.shape),
+                each.stride(),
+                int(each.storage_offset()),
+                each.dtype,
+                memories.setdefault(private.storage_id(each), len(memories)),
+                each.is_conj(),
+                each.is_neg(),
+            )
+            for each in self.tensors
+        )
+
+    def add(self, tensor: Tensor) -> Slot:
+        slot = self._slots[id(tensor)] = slot_at(len(self.tensors))
+        self.tensors.append(tensor)
+        return slot
+
+    def add_fresh(self, tensor: Tensor) -> Slot:
+        self.fresh.append(self.add(tensor))
+        self.fresh_values.append(tensor.clone())
+        return self.fresh[-1]
+
+    def forget_tensors(self) -> None:
+        self.tensors.clear()
+        self._slots.clear()
+        self._detached.clear()
+
+    def known_slot(self, tensor: Tensor) -> Slot | None:
+        return self._slots.get(id(tensor))
+
+    def slot(self, tensor: Tensor) -> Slot:
+        """Tensors are told apart by object: `w` and `w.detach()` share their memory, but not their gradient."""
+        slot = self._slots.get(id(tensor))
+        if slot is not None:
+            return slot
+        if id(tensor) not in self._detached:
+            slot = self.add(tensor)
+            self.captured.append(slot)
+            self._outsiders.append(slot)
+            return slot
+        source = self.slot(self._detached[id(tensor)][1])
+        slot = self.add(tensor)
+        self.calls.append(OperatorCall(_DETACH, (source,), (), (slot,), False, None))
+        return slot
+
+    def protect_all(self) -> None:
+        """From now on, only tensors that are yet to be made count as the step's own."""
+        self._outsiders = list(map(slot_at, range(len(self.tensors))))
+
+    def owners(self, tensor: Tensor) -> list[Slot]:
+        """The tensors from outside the step that share their memory with this one."""
+        for slot in self._outsiders:
+            if private.is_plain(self.tensor(slot)):
+                self._owners.setdefault(private.storage_id(self.tensor(slot)), []).append(slot)
+        self._outsiders.clear()
+        return self._owners.get(private.storage_id(tensor), [])
+
+    def _encode(self, arguments: Any, takes_numbers: bool) -> tuple[Any, ...]:
+        encoded = []
+        for argument in arguments:
+            if (slot := self._slots.get(id(argument))) is not None:
+                argument = slot
+            elif type(argument) in _PLAIN:
+                pass
+            elif isinstance(argument, float) and takes_numbers:
+                self.numbers.append(argument)
+                argument = number_at(len(self.numbers) - 1)
+            elif isinstance(argument, (list, tuple)):
+                argument = self._encode(argument, takes_numbers)
+            elif isinstance(argument, Tensor):
+                argument = self.slot(argument)
+            elif isinstance(argument, (float, complex)):
+                argument = Literal(repr(float(argument) if isinstance(argument, float) else argument))
+            elif isinstance(argument, torch.Generator):
+                argument = self.stream(argument)
+            else:
+                self.object_to(f"an operator takes a {type(argument).__name__}")
+            encoded.append(argument)
+        return tuple(encoded)
+
+    def stream(self, generator: torch.Generator) -> Any:
+        known = [private.generator_id(each) for each in self.generators]
+        if private.generator_id(generator) in known:
+            return stream_at(known.index(private.generator_id(generator)))
+        self.generators.append(generator)
+        return stream_at(len(known))
+
+    @private.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts = FACTS.get(id(func))
+        if facts is None and not isinstance(func, Operator):
+            self.object_to(f"{func} is a higher-order operator")
+            return func(*args, **(kwargs or {}))
+        facts = facts or facts_of(func)
+        if facts.is_composite:
+            # These arrive whole under `inference_mode`.
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        with private.without_torch_functions():
+            if func is _DETACH:
+                # Autograd detaches what it saves. Recording that only when it is used keeps steps alike with and
+                # without gradients.
+                result = facts.call(*args)
+                self._detached[id(result)] = (result, args[0])
+                return result
+            if func is _LIFT_FRESH:
+                return self._lift_fresh(facts.call(*args))
+            if func is _ITEM and self.values_read is not None:
+                self.values_read.append(self.slot(args[0]))
+                return facts.call(*args)
+            return self._record(facts, args, kwargs or {})
+
+    def _lift_fresh(self, tensor: Tensor) -> Tensor:
+        slot = self.add_fresh(tensor)
+        # A tensor made from a NumPy array shares its memory, which it cannot resize.
+        if not tensor.untyped_storage().resizable():
+            self._outsiders.append(slot)
+        return tensor
+
+    def _check_writes(self, call: OperatorCall) -> None:
+        for target in [self.tensor(slot) for slot in written_slots(call)]:
+            if not private.is_plain(target):
+                self.object_to(f"{call.operator} changes a tensor that is not a plain dense one")
+            elif owners := self.owners(target):
+                self.on_outside_write(call.operator, owners)
+            elif not target.numel() and call.kwargs:
+                # An empty out= argument is resized, and so is a new tensor from here on.
+                self._retire(target)
+
+    def _retire(self, tensor: Tensor) -> None:
+        self.tensors[self._slots.pop(id(tensor)).index] = tensor.detach()
+
+    def _with_tensor_index(self, operator: Operator, encoded: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`x[i]` with a 0-d tensor reads it into Python. Put the tensor back, here and in the backward."""
+        if operator is aten.select.int and self.values_read:
+            index = self.values_read.pop()
+            if torch.is_grad_enabled() and self.tensor(encoded[0]).requires_grad:
+                self.index_of_node[private.next_node_number() - 1] = index
+            return (*encoded[:2], index)
+        if operator is aten.select_backward.default and self.pending_index is not None:
+            return (*encoded[:3], self.pending_index)
+        return encoded
+
+    def _record(self, facts: Facts, args: Any, kwargs: Any) -> Any:
+        operator = facts.operator
+        rules = self._rules(operator)
+        encoded = self._encode(args, rules.takes_numbers)
+        named = (
+            tuple(zip(kwargs, self._encode(kwargs.values(), rules.takes_numbers), strict=True))
+            if kwargs
+            else ()
+        )
+        if self.values_read or self.pending_index:
+            encoded = self._with_tensor_index(operator, encoded)
+        if facts.written or facts.updates_statistics:
+            self._check_writes(OperatorCall(operator, encoded, named, (), False, None))
+        if facts.reshapes_in_place:
+            if encoded[0] in self.captured:
+                self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
+            self._retire(args[0])
+
+        if facts.is_random and not rules.is_deterministic:
+            draw = OperatorCall(operator, encoded, named, (), False, None)
+            returned = self.on_draw(draw, lambda: facts.call(*args, **kwargs))
+        else:
+            returned = facts.call(*args, **kwargs)
+        results: list[Slot | None] = []
+        detail: Any = None
+        if facts.is_read:
+            self.on_read(operator)
+            (detail,) = self._encode([returned], True)
+        else:
+            for result in (returned,) if isinstance(returned, Tensor) else as_results(returned):
+                if isinstance(result, Tensor):
+                    results.append(self._slots.get(id(result)) or self.add(result))
+                    detail = result.dtype
+                    continue
+                results.append(None)
+                if result is not None:
+                    self.on_hidden_read(str(operator))
+        if rules.static_argument is not None:
+            detail = self._contents(encoded[rules.static_argument])
+        elif operator is aten.as_strided.default:
+            detail = args[0].storage_offset()
+        if rules.may_decline:
+            self.lines[len(self.calls)] = user_line()
+        self.calls.append(
+            OperatorCall(operator, encoded, named, tuple(results), torch.is_grad_enabled(), detail)
+        )
+        return returned
+
+    def _contents(self, slot: Slot) -> tuple[Any, ...]:
+        if slot not in self.captured:
+            self.object_to("a sparse layout is computed inside the step")
+        return tuple(self.tensor(slot).flatten().tolist())

@@ -1,0 +1,305 @@
+"""One step that was run and watched, with its tensors."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..errors import Declined
+from ..step import FlatStep, private_copies
+from ..torch_private import Operator
+from ..trees import Leaves
+from .autograd_graph import edge_of, nodes_between, outside_backward
+from .backward import Backward, record_backward
+from .effects import StepRecorder, overwrite
+from .functions import step_setting, watching
+from .operators import Rules
+from .state import Changes, Place
+from .trace import Slot, Trace, slot_at
+
+
+class InPlace(NamedTuple):
+    """A tensor that the step changes in place. Like a `Place`, it can be read and set."""
+
+    tensor: Tensor
+    counts_changes: bool
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.tensor)
+
+    def get(self) -> Tensor:
+        return self.tensor
+
+    def set(self, value: Tensor) -> None:
+        overwrite(self.tensor, value, self.counts_changes)
+
+
+Home = Place | InPlace
+
+
+def put(homes: Sequence[Home], value: Tensor) -> None:
+    for home in homes:
+        home.set(value)
+
+
+class HiddenCarry(NamedTuple):
+    """A tensor that one step leaves for the next outside the carry."""
+
+    homes: list[Home]
+    slot: Slot
+    next: Slot
+    # Its value before the step, and where the gradient of that goes.
+    start: Tensor
+    edge: Hashable
+
+
+def _edge(tensor: Tensor) -> Hashable:
+    return edge_of(tensor) if tensor.requires_grad else None
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    alike = first.shape == second.shape and first.dtype == second.dtype
+    return alike and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def check_tensor(tensor: Tensor, role: str, device: torch.device) -> None:
+    if not private.is_plain(tensor):
+        raise Declined(f"{role} is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})")
+    if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
+        raise Declined(f"{role} is on {tensor.device}")
+
+
+class Recording:
+    """Runs `step` once. Its inputs take the first slots: the carry, then `x`.
+
+    `foreseen` are the tensors that it is known to change in place.
+    """
+
+    def __init__(
+        self,
+        step: FlatStep,
+        inputs: tuple[Leaves, Leaves, Leaves],
+        rules: Callable[[Operator], Rules],
+        foreseen: Sequence[Tensor] = (),
+        is_first: bool = False,
+    ) -> None:
+        self.given, x, args = inputs
+        self.carry, self.x = private_copies(self.given), private_copies(x)
+        self.recorder = recorder = StepRecorder(self.carry + self.x, rules, foreseen)
+        self._given_edges = list(map(_edge, self.carry + self.x))
+        self._first_node = private.next_node_number()
+        originals = {} if is_first else dict(zip(map(id, self.carry), self.given, strict=True))
+        with step_setting(), watching(recorder, originals):
+            self.new_carry, self.y = step(self.carry, self.x, args)
+        self.hidden: list[HiddenCarry] = []
+        self.changes = Changes([], [])
+        self.backward = Backward()
+
+    def close(self, changes: Changes) -> None:
+        """Take in what the step changed among Python's objects."""
+        recorder, self.changes = self.recorder, changes
+        own = list(map(recorder.slot, self.new_carry + self.y))
+        if changes.swaps or recorder.overwritten:
+            self._find_hidden_carries(own)
+        count = len(self.carry)
+        self.outputs = (*own[:count], *(each.next for each in self.hidden), *own[count:])
+        # Taken now, since a later step may change a tensor in place, and with it its history.
+        self._output_edges = list(map(_edge, self.results()))
+        self.forward_calls, self.forward_captures = len(recorder.calls), len(recorder.captured)
+        self.forward_numbers, self.forward_fresh = len(recorder.numbers), len(recorder.fresh)
+
+    def _refuse(self, cause: str) -> None:
+        self.recorder.obstacle = self.recorder.obstacle or cause
+
+    def _find_hidden_carries(self, own: list[Slot]) -> None:
+        recorder = self.recorder
+        found: dict[Slot, HiddenCarry] = {}
+        for place, old, new in self.changes.swaps:
+            slot, following = recorder.slot(old), recorder.slot(new)
+            before = recorder.overwritten.get(slot)
+            start, edge = (old, _edge(old)) if before is None else (before.value, before.edge)
+            carry = found.setdefault(slot, HiddenCarry([], slot, following, start, edge))
+            carry.homes.append(place)
+            if carry.next is not following or (old.shape, old.dtype) != (new.shape, new.dtype):
+                self._refuse(f"the step gives `{place.name}` a tensor of another shape, dtype or origin")
+        results = [*own, *(carry.next for carry in found.values())]
+        for slot, before in recorder.overwritten.items():
+            shared = [each for each in results if slot in recorder.owners(recorder.tensor(each))]
+            if len(recorder.owners(before.tensor)) > 1 or shared:
+                self._refuse(
+                    "the step changes a tensor in place that it also returns, or reads by another view"
+                )
+            if slot not in found:
+                home = InPlace(before.tensor, private.version(before.tensor) != before.version)
+                found[slot] = HiddenCarry([home], slot, slot, before.value, before.edge)
+        self.hidden = list(found.values())
+
+    @property
+    def has_whole_start(self) -> bool:
+        """Whether the values from before the step still have their history."""
+        return all(each.start.requires_grad or each.edge is None for each in self.hidden)
+
+    def check(self) -> None:
+        if self.recorder.obstacle is not None:
+            raise Declined(self.recorder.obstacle)
+        for slot in self.recorder.captured:
+            check_tensor(self.recorder.tensor(slot), "a captured tensor", self.recorder.device)
+
+    def captured_slots(self) -> list[Slot]:
+        hidden = [each.slot for each in self.hidden]
+        return [slot for slot in self.recorder.captured if slot not in hidden]
+
+    def captured(self) -> Leaves:
+        return list(map(self.recorder.tensor, self.captured_slots()))
+
+    def starts(self) -> Leaves:
+        """Every carry before the step."""
+        return self.given + [each.start for each in self.hidden]
+
+    def results(self) -> Leaves:
+        return list(map(self.recorder.tensor, self.outputs))
+
+    def carries_need_grad(self) -> list[bool]:
+        edges = self._given_edges[: len(self.carry)] + [each.edge for each in self.hidden]
+        return [edge is not None for edge in edges]
+
+    def results_need_grad(self) -> list[bool]:
+        return [edge is not None for edge in self._output_edges]
+
+    def has_homes_of(self, other: "Recording") -> bool:
+        ours, theirs = ([[home.identity for home in c.homes] for c in each.hidden] for each in (self, other))
+        return ours == theirs
+
+    def _roles(self) -> Hashable:
+        return self.outputs, tuple(self.recorder.captured), tuple(each.slot for each in self.hidden)
+
+    def difference(self, other: "Recording") -> str | None:
+        """How the forward pass of `other` differs from this one's, when both or neither have a backward."""
+        ours, theirs = self.recorder, other.recorder
+        if ours.calls != theirs.calls or self._roles() != other._roles():
+            pairs = enumerate(zip(ours.calls, theirs.calls, strict=False))
+            at = next((at for at, (mine, its) in pairs if mine != its), None)
+            if at is not None and ours.calls[at]._replace(detail=None) == theirs.calls[at]._replace(
+                detail=None
+            ):
+                return "read different values into Python"
+            return "run different operations"
+        if repr(ours.numbers) != repr(theirs.numbers):
+            return "read or use different Python numbers as values"
+        if any(mine is not its for mine, its in zip(self.captured(), other.captured(), strict=True)):
+            return "capture different tensors"
+        if not self.has_homes_of(other):
+            return "change different tensors"
+        if list(map(private.generator_id, ours.generators)) != list(
+            map(private.generator_id, theirs.generators)
+        ):
+            return "draw random numbers from different generators"
+        fresh = zip(ours.fresh_values, theirs.fresh_values, strict=False)
+        if len(ours.fresh) != len(theirs.fresh) or not all(_same_values(*pair) for pair in fresh):
+            return "make constants of different values"
+        if (
+            self.carries_need_grad() == other.carries_need_grad()
+            and self._backward_codes() != other._backward_codes()
+        ):
+            return "use different autograd Functions"
+        return None
+
+    def _backward_codes(self) -> set[object]:
+        """The same for a Function class that the step defines anew each time."""
+        return {
+            getattr(getattr(each, "backward", None), "__code__", each) for each in self.custom_functions()
+        }
+
+    def _input_edges(self) -> dict[Hashable, Slot]:
+        edges = {_edge(self.recorder.tensor(slot)): slot for slot in self.captured_slots()}
+        edges |= {each.edge: each.slot for each in self.hidden}
+        edges |= {edge: slot_at(index) for index, edge in enumerate(self._given_edges)}
+        edges.pop(None, None)
+        return edges
+
+    @cached_property
+    def _nodes(self) -> list[Any]:
+        return nodes_between(filter(None, self._output_edges), self._input_edges())
+
+    def custom_functions(self) -> list[type]:
+        # A Function's forward runs with gradients off.
+        if not torch.is_grad_enabled() or all(
+            call.grad_enabled for call in self.recorder.calls[: self.forward_calls]
+        ):
+            return []
+        return [each for each in map(private.custom_function, self._nodes) if each is not None]
+
+    def record_backward(self) -> None:
+        arguments = self._nodes, self._input_edges(), self._output_edges, self._first_node
+        with step_setting():
+            self.backward = outside_backward(lambda: record_backward(self.recorder, *arguments))
+        self.check()
+        self._check_captures_are_outsiders()
+
+    def _check_captures_are_outsiders(self) -> None:
+        """An unrecorded alias of one of the step's own tensors would be taken for a constant."""
+        recorder = self.recorder
+        late = recorder.captured[self.forward_captures :]
+        if late:
+            early = set(recorder.captured[: self.forward_captures]) - {each.slot for each in self.hidden}
+            made = [slot for call in recorder.calls[: self.forward_calls] for slot in call.results if slot]
+            varying = [
+                *map(slot_at, range(len(self._given_edges))),
+                *made,
+                *(each.slot for each in self.hidden),
+            ]
+            memories = [
+                {private.storage_id(recorder.tensor(s)) for s in group} for group in (varying, early, late)
+            ]
+            if (memories[0] - memories[1]) & memories[2]:
+                raise Declined("the backward uses a tensor of the step by a route that cannot be recorded")
+
+    def key(self) -> Hashable:
+        """Equal for two recordings exactly when they have the same trace.
+
+        Whatever ambient state decides what an operator does, such as autocast, has by now chosen the operators and
+        the dtypes of their results.
+        """
+        recorder = self.recorder
+        inputs = self.carry + self.x + list(map(recorder.tensor, recorder.captured)) + recorder.fresh_values
+        return (
+            tuple(recorder.calls),
+            (len(self.carry), len(self.x), self.forward_calls, recorder.device, self._has_own_derivatives()),
+            tuple(
+                [(leaf.shape, leaf.stride(), leaf.dtype, leaf.is_conj(), leaf.is_neg()) for leaf in inputs]
+            ),
+            tuple(recorder.fresh),
+            self._roles(),
+            self.backward,
+        )
+
+    def _has_own_derivatives(self) -> bool:
+        return self.recorder.runs_autograd or bool(self.custom_functions())
+
+    def trace(self) -> Trace:
+        recorder, count = self.recorder, len(self.carry)
+        for position, call in enumerate(recorder.calls):
+            for slot in filter(None, call.results):
+                try:
+                    check_tensor(recorder.tensor(slot), f"the result of {call.operator}", recorder.device)
+                except Declined as refusal:
+                    raise Declined(str(refusal), position) from None
+        return Trace(
+            calls=tuple(recorder.calls),
+            forward_calls=self.forward_calls,
+            types=recorder.types(),
+            carries=(*map(slot_at, range(count)), *(each.slot for each in self.hidden)),
+            xs=tuple(map(slot_at, range(count, count + len(self.x)))),
+            captured=tuple(self.captured_slots()),
+            fresh=tuple(recorder.fresh),
+            number_count=len(recorder.numbers),
+            outputs=self.outputs,
+            seeds=self.backward.seeds,
+            node_calls=self.backward.node_calls,
+            device=recorder.device,
+            has_own_derivatives=self._has_own_derivatives(),
+        )

@@ -1,0 +1,63 @@
+"""Tells the changes that a step made from those that other threads made meanwhile."""
+
+import sys
+from collections.abc import Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from .reach import ATTRIBUTES, MISSING, Search, is_library, mentions, shared_generators
+from .state import Change
+
+# With these, code reaches attributes that it does not name.
+_BY_ANY_NAME = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__", "__setattr__", "attrgetter"))
+
+
+def has_other_threads() -> bool:
+    return len(sys._current_frames()) > 1
+
+
+class Witness:
+    """Notes the code that this thread runs. What that code has no name for, it did not change."""
+
+    def __init__(self) -> None:
+        self._ran: dict[CodeType, dict[str, Any]] = {}
+
+    def __enter__(self) -> None:
+        self._profiler = sys.getprofile()
+        # A profiler written in C could not be put back.
+        if self._profiler is None:
+            sys.setprofile(self._note)
+
+    def __exit__(self, *_: object) -> None:
+        if self._profiler is None:
+            sys.setprofile(None)
+
+    def _note(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            self._ran[frame.f_code] = frame.f_globals
+
+    def blamed(self, changes: list[Change], roots: Mapping[str, Any]) -> list[Change]:
+        names: set[str] = set()
+        roots = dict(roots)
+        for code, namespace in self._ran.items():
+            module = str(namespace.get("__name__"))
+            if not module.startswith("blocksparse._scan"):
+                names |= mentions(code).names
+            if not is_library(module):
+                if mentions(code).names & _BY_ANY_NAME:
+                    return changes
+                roots |= {f"{module}.{name}": namespace.get(name) for name in mentions(code).globals}
+        if not self._ran:
+            return changes
+        search = Search(roots, only=names)
+        if "random" in search.names:
+            search = Search(roots | shared_generators(), only=names)
+        reached = {id(holder.owner) for holder in search.holders}
+
+        def is_blamed(change: Change) -> bool:
+            holder = change.holder
+            if holder.access is ATTRIBUTES:
+                return id(holder.owner) in reached and change.key in names
+            return id(holder.owner) in reached or (change.key is not MISSING and change.key in names)
+
+        return list(filter(is_blamed, changes))

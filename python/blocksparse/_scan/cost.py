@@ -1,0 +1,67 @@
+"""From what length on an engine is faster than the plain loop.
+
+It counts operators and does not read a clock, so that the same call always takes the same way and gives the same
+bits. The figures, in seconds, are rough ones for a server core; only their ratios matter.
+"""
+
+import math
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+from . import torch_private as private
+from .capture.trace import OperatorCall, Trace
+from .compiled import CompiledStep
+from .lower.call_outs import multiplications
+from .prepare import Bound
+
+# In the plain loop: a step as such, an operator, a view, an element, a multiplication, and an autograd node.
+_STEP, _OPERATOR, _VIEW, _ELEMENT, _MULTIPLICATION, _NODE = 5e-6, 2.5e-6, 1e-6, 2e-10, 2.5e-11, 5e-6
+# In an engine: the way to torch and back, and a draw.
+_CALL_OUT, _DRAW = 12e-6, 2e-6
+# The backward programs are not made until they are needed, and take about so many times the forward's time.
+_BACKWARD = 2.5
+# For each call: running a bound step, the same with its backward, a recording, and each operator that it records.
+_RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 50e-6, 200e-6, 300e-6, 22e-6
+
+# The position of the right-hand matrix.
+_PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "baddbmm": 2}
+
+_savings: WeakKeyDictionary[CompiledStep, dict[str, float]] = WeakKeyDictionary()
+
+
+def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
+    total = 0.0
+    for call in calls:
+        if call.operator.is_view:
+            total += _VIEW
+            continue
+        sizes = [trace.type(slot).numel() for slot in [*call.operands(), *filter(None, call.results)]]
+        products = multiplications(trace, call)
+        if (right := _PRODUCTS.get(private.operator_name(call.operator))) is not None:
+            products = sizes[-1] * trace.type(call.args[right]).shape[-2]
+        total += _OPERATOR + _ELEMENT * max(sizes, default=0) + _MULTIPLICATION * products
+    return total
+
+
+def _saving(bound: Bound) -> float:
+    """What the engine saves at each step."""
+    step, trace = bound.step, bound.step.trace
+    known = _savings.setdefault(step, {})
+    if bound.engine.name not in known:
+        loop = _STEP + _in_torch(trace, trace.calls) + _NODE * len(trace.node_calls)
+        left = [trace.calls[position] for position in list(step.lowered.call_outs)]
+        own = bound.engine.step_seconds(step.forward) * (1 + _BACKWARD * bool(trace.seeds))
+        engine = own + _in_torch(trace, left) + _CALL_OUT * len(left) + _DRAW * len(step.lowered.draws)
+        known[bound.engine.name] = loop - engine
+    return known[bound.engine.name]
+
+
+def break_even(bound: Bound, records: bool) -> float:
+    """The length at which both take the same time. `records` is whether each call must record the step again."""
+    trace, saving = bound.step.trace, _saving(bound)
+    fixed = _RUN_AND_BACKWARD if trace.seeds else _RUN
+    if records:
+        fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls
+    if records and not bound.is_known:
+        fixed += _RECORDING + _RECORDED_OPERATOR * len(trace.calls)
+    return fixed / saving if saving > 0 else math.inf

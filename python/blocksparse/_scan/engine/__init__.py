@@ -1,1 +1,0 @@
-"""The native back end: decides that a step can be replayed, finds its programs, and runs them under autograd."""

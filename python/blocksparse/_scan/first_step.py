@@ -1,0 +1,105 @@
+"""A first step that is taken apart from the others, because it may change what the carry is.
+
+That is so where a leaf of `init` is not made yet, and under autocast. What is left is an ordinary scan.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import ScanError
+from .problem import Problem
+from .rows import by_row, check_rows, first_inputs, is_unmade, zeros_by_row
+from .step import CARRIED, check_same_kind, kinds_of, private_copies
+from .torch_private import is_autocast, is_building_graph
+from .trees import Nesting, filled
+
+
+def may_change(carry: Nesting) -> bool:
+    return bool(carry.others) or any(map(is_unmade, carry.tensors)) or is_autocast(carry.tensors)
+
+
+def settled(carry: Nesting, tree: Any, running: Tensor | None = None) -> Any:
+    """`tree`, checked as the successor of the example of `carry`. A row that is not `running` keeps its value."""
+    old_leaves, parts = carry.parts(carry.unflatten(carry.tensors)), carry.parts(tree)
+    for place, (old, part) in enumerate(zip(old_leaves, parts, strict=True)):
+        is_made = isinstance(old, Tensor) and not is_unmade(old)
+        new = Nesting(carry.place_name(place), part, CARRIED)
+        if is_made and not new.is_bare:
+            raise ScanError(f"{new.name} must be a tensor, but has type {type(part).__name__}")
+        if is_made:
+            dtype = part.dtype if is_autocast([old]) else old.dtype
+            check_same_kind(new.name, (old.shape, dtype, old.device), kinds_of([part])[0])
+        if running is not None:
+            check_rows(new, new.tensors, running.shape[0])
+            start = old if is_made or (place in carry.others and old is not None) else 0
+            parts[place] = new.unflatten(
+                [
+                    by_row(running, leaf, start.to(leaf.dtype) if is_made else leaf.new_full((), start))
+                    for leaf in new.tensors
+                ]
+            )
+    return filled(carry.outline, iter(parts))
+
+
+class FirstStep:
+    """Takes the step. `rest` is then the scan of the others, if there are any to take."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, step, lengths = problem, problem.user_step, problem.lengths
+        if lengths is None:
+            init, x, running = problem.init, [leaf[problem.time_of(0)] for leaf in problem.xs], None
+        else:
+            lengths = lengths.long()
+            (init, x), running = first_inputs(problem.init, problem.xs, lengths, problem.reverse), lengths > 0
+        carry, y = step.call_on_leaves(private_copies(init), private_copies(x), problem.args)
+        self._carry, self._y = settled(step.carry, carry, running), step.flatten_y(y)
+        self._axes = [problem.stack_axis(index, leaf.shape) for index, leaf in enumerate(self._y)]
+        if running is not None:
+            check_rows(problem.y, self._y, running.shape[0])
+            self._y = zeros_by_row(running, self._y)
+        others = slice(None, -1) if problem.reverse else slice(1, None)
+        rest = Problem(
+            step.function,
+            self._carry,
+            step.x.unflatten([leaf[others] for leaf in problem.xs]),
+            () if step.args is None else step.args.unflatten(problem.args),
+            reverse=problem.reverse,
+            out_dim=problem.out_dim,
+            steps=None if problem.xs else problem.length - 1,
+            lengths=None if lengths is None else (lengths - 1).clamp(min=0),
+            checkpoint=problem.checkpoint,
+            stops=problem.stops,
+            roots=problem.roots,
+            is_settled=True,
+        )
+        has_stopped = problem.stops and not is_building_graph() and not rest.init[-1].any()
+        self.rest = rest if rest.takes_steps and not has_stopped else None
+
+    def joined(self, rest: tuple[Any, Any] | None) -> tuple[Any, Any]:
+        """The result of the whole scan, given that of `rest`."""
+        nesting = self._problem.y
+        others = [None] * len(self._y) if rest is None else nesting.flatten(rest[1])
+        ys = [self._stacked(index, leaf) for index, leaf in enumerate(others)]
+        return self._carry if rest is None else rest[0], nesting.unflatten(ys)
+
+    def _stacked(self, index: int, others: Tensor | None) -> Tensor:
+        problem, first, axis = self._problem, self._y[index], self._axes[index]
+        if others is None:
+            idle = 0 if problem.stops else problem.length - 1
+            others = first.new_zeros((*first.shape[:axis], idle, *first.shape[axis:]))
+        shape = others.shape[:axis] + others.shape[axis + 1 :]
+        dtype = first.dtype if is_autocast([first]) else others.dtype
+        name = problem.y.tensor_name(index)
+        check_same_kind(name, kinds_of([first])[0], (shape, dtype, others.device))
+        if not problem.reverse:
+            return torch.cat([first.unsqueeze(axis), others], axis)
+        if problem.lengths is None:
+            return torch.cat([others, first.unsqueeze(axis)], axis)
+        # Each row's first step is at its own end.
+        is_first = (
+            torch.arange(1, problem.length + 1, device=problem.lengths.device)[:, None] == problem.lengths
+        )
+        padded = torch.cat([others, torch.zeros_like(first).unsqueeze(axis)], axis).movedim(axis, 0)
+        return by_row(is_first, first.expand_as(padded), padded).movedim(0, axis).contiguous()

@@ -1,0 +1,100 @@
+"""Random operators as noise that is drawn before the loop, and arithmetic on it.
+
+Each is a fill in place, such as `normal_`, which uses the generator as the operator does. That is checked against
+torch with the rest of a new program.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import torch_private as private
+from ..capture.effects import stream_of
+from ..capture.operators import aten, facts_of
+from ..capture.trace import OperatorCall, Slot, Stream, TensorType, Trace
+from ..torch_private import Operator
+from .guards import require
+from .table import TABLE, Context
+from .value import Value
+
+_FILLS = {
+    "uniform_",
+    "normal_",
+    "exponential_",
+    "random_",
+    "cauchy_",
+    "geometric_",
+    "log_normal_",
+    "bernoulli_",
+}
+
+
+class Draw(NamedTuple):
+    """One step's noise: `operator(tensor, *args, generator=...)` on a tensor of this type."""
+
+    operator: Operator
+    args: tuple[Any, ...]
+    stream: Stream | None
+    type: TensorType
+
+
+# Takes the context, the noise, and the operator's arguments.
+Finish = Callable[..., Value]
+
+
+def _bernoulli(context: Context, noise: Value, *args: Value, **options: Any) -> Value:
+    chance = args[-1].to(noise.kind)
+    require((chance >= 0) * (chance <= 1))
+    return noise < chance
+
+
+def _normal(context: Context, noise: Value, mean: Any, spread: Any = 1, **options: Any) -> Value:
+    require(noise.constant(0) <= spread)
+    return noise * spread + mean
+
+
+def _choice(context: Context, noise: Value, odds: Value, *_: Any, **options: Any) -> Value:
+    """The first of some exponential clocks to ring."""
+    require((odds >= 0) * (odds < math.inf))
+    require(odds.fold("max", [-1]) > 0)
+    index: Value = TABLE["argmax"].lower(context, odds / noise, -1, True)
+    return index
+
+
+def plan_draw(trace: Trace, call: OperatorCall) -> tuple[Draw, Finish | None] | None:
+    """`None` where the operator's use of the generator depends on its arguments, or is not known."""
+    name, result = (
+        private.operator_name(call.operator),
+        trace.type(call.results[0]) if call.results[0] else None,
+    )
+    written = facts_of(call.operator).written
+    if result is None or written not in ((), ((0, "self"),)):
+        return None
+    plain = tuple(each for each in call.args if not isinstance(each, (Slot, tuple)))
+    tensors = [trace.type(each) for each in call.args if isinstance(each, Slot)]
+    is_wide = all(each.dtype in (torch.float32, torch.float64) for each in tensors)
+
+    def draw(operator: Operator, args: tuple[Any, ...] = (), like: TensorType = result) -> Draw:
+        return Draw(operator, args, stream_of(call), like)
+
+    if name in _FILLS and len(tensors) == 1:
+        return draw(call.operator, plain), None
+    if name in ("rand", "rand_like"):
+        return draw(aten.uniform_.default), None
+    if name in ("randn", "randn_like") or (name == "normal" and not tensors):
+        return draw(aten.normal_.default, plain), None
+    if name in ("randint", "randint_like") and plain:
+        return draw(getattr(aten.random_, "from"), (0, *plain)[-2:]), None
+    if name == "bernoulli" and plain:
+        return draw(aten.bernoulli_.float, plain), None
+    if name in ("bernoulli", "bernoulli_"):
+        dtype = torch.promote_types(tensors[-1].dtype, torch.float32)
+        return draw(aten.uniform_.default, like=result._replace(dtype=dtype)), _bernoulli
+    if name == "normal" and is_wide:
+        return draw(aten.normal_.default), _normal
+    if name == "multinomial" and call.args[1] == 1 and is_wide:
+        like = torch.empty_like(tensors[0].example())
+        return draw(aten.exponential_.default, like=tensors[0]._replace(strides=like.stride())), _choice
+    return None

@@ -1,0 +1,143 @@
+"""One attempt to hand a plain loop to an engine. It loads with its first use, to keep the package's import quick."""
+
+import os
+from collections.abc import Hashable
+from functools import cache
+
+import torch
+
+from .._backend import fall_back
+from .._cache import Cache
+from .backends.engines import engine_for
+from .backends.loop import run_loop
+from .bound import run_bound
+from .capture.probe import Probe, check_setting
+from .cost import break_even
+from .errors import Declined, Defect, Fault
+from .lower.calls import rules_for
+from .plain import PlainLoop
+from .prepare import Bound, prepare
+from .problem import Problem
+from .recordings import Recordings, setting_of
+from .run.engine import Engine
+from .trees import Leaves
+
+# From this length on, a recording costs too little to be worth avoiding.
+_ALWAYS_RECORDED = 256
+
+# By step and shapes: the length below which recording it was found not to pay.
+_break_evens: Cache[float] = Cache(256)
+
+
+@cache
+def self_check() -> None:
+    """The engines rest on parts of torch that may change. On a torch where they have, none must be used."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            rate = torch.tensor(0.5, dtype=torch.float64, device="cpu", requires_grad=True)
+            xs = torch.arange(1, 4, dtype=torch.float64, device="cpu")
+            loop = PlainLoop(Problem(lambda c, x: ((rate * c).add_(x),) * 2, xs.new_zeros(()), xs))
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+                bound = prepare(Probe(loop, rules_for), engine_for("native", xs.device))
+                assert bound is not None
+                _, (ys,) = run_bound(bound, loop, "native")
+            found = [*ys.tolist(), torch.autograd.grad(ys.sum(), rate)[0].item()]
+        if found != [1, 2.5, 4.25, 4]:
+            raise ArithmeticError(f"it gave {found}")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Declined(f"the engine's self-check fails on torch {torch.__version__}: {error!r}") from error
+
+
+def checked_engine(problem: Problem, backend: str) -> Engine:
+    leaves = problem.leaves
+    check_setting(leaves)
+    engine = engine_for(backend, leaves[0].device if leaves else torch.device("cpu"))
+    self_check()
+    return engine
+
+
+class Attempt:
+    def __init__(self, problem: Problem, backend: str, recordings: Recordings | None) -> None:
+        self._loop, self._backend, self._recordings = PlainLoop(problem), backend, recordings
+        self._probe: Probe | None = None
+
+    def run(self, is_short: bool) -> tuple[Leaves, Leaves]:
+        """`is_short` says that recording a step for this one call would not pay."""
+        loop, backend = self._loop, self._backend
+        try:
+            engine = checked_engine(loop.problem, backend)
+            result = self._recorded(engine) if self._recordings is None else self._kept(engine, is_short)
+            return result or run_loop(loop)
+        except Declined as error:
+            if isinstance(error, Defect) and os.environ.get("BLOCKSPARSE_STRICT"):
+                raise
+            cause, is_fault = str(error), isinstance(error, Fault)
+        # After a fault, the plain loop raises torch's own error at that step, or takes the other branch.
+        result = run_loop(loop) if is_fault and backend == "auto" else None
+        if backend != "auto":
+            self._refuse(is_fault)
+        if not (
+            is_short and self._recordings is not None and self._recordings.is_implicit and backend == "auto"
+        ):
+            fall_back("scan", cause, "auto" if backend == "auto" else "native")
+        return result or run_loop(loop)
+
+    def _refuse(self, is_fault: bool) -> None:
+        """A refusal leaves no trace of the steps that were run, unless they have shown an error of the loop's own."""
+        if is_fault:
+            probe = self._probe or Probe(self._loop, rules_for)
+            probe.watch_effects(lambda: run_loop(self._loop))
+            self._probe = probe
+        if self._probe is not None:
+            self._probe.undo()
+
+    def _prepare(self, engine: Engine) -> Bound | None:
+        self._probe = Probe(self._loop, rules_for)
+        return prepare(self._probe, engine)
+
+    def _run_if_it_pays(self, bound: Bound | None, records: bool) -> tuple[Leaves, Leaves] | None:
+        loop = self._loop
+        if bound is None or (
+            self._backend == "auto" and (loop.is_finished or loop.problem.length < break_even(bound, records))
+        ):
+            return None
+        return run_bound(bound, loop, self._backend)
+
+    def _recorded(self, engine: Engine) -> tuple[Leaves, Leaves] | None:
+        problem = self._loop.problem
+        if self._backend != "auto" or problem.length >= _ALWAYS_RECORDED:
+            return self._run_if_it_pays(self._prepare(engine), records=True)
+        shapes = [leaf.shape for leaf in problem.init] + [leaf.shape[1:] for leaf in problem.xs]
+        key: Hashable = problem.identity, torch.is_grad_enabled(), *shapes
+        if problem.length < (_break_evens.get(key) or 0):
+            return None
+        bound = self._prepare(engine)
+        if bound is not None:
+            _break_evens.put(key, break_even(bound, records=True))
+        return self._run_if_it_pays(bound, records=True)
+
+    def _kept(self, engine: Engine, is_short: bool) -> tuple[Leaves, Leaves] | None:
+        problem, recordings = self._loop.problem, self._recordings
+        assert recordings is not None
+        setting = setting_of(problem), engine.name
+        if (bound := recordings.find(setting, problem)) is not None:
+            try:
+                return self._run_if_it_pays(bound, records=False)
+            except Fault:
+                # The value of a tensor that the step reads into Python may have changed since it was recorded.
+                recordings.forget(setting)
+        if is_short and self._backend == "auto" and setting in recordings.declined:
+            return None
+        # New identities, so that an argument is not taken for an attribute or a global that is the same tensor now.
+        problem.args = [leaf.view_as(leaf) for leaf in problem.args]
+        try:
+            bound = self._prepare(engine)
+        except Declined:
+            recordings.declined.add(setting)
+            raise
+        is_kept = (
+            bound is not None and self._probe is not None and recordings.keep(setting, bound, self._probe)
+        )
+        return self._run_if_it_pays(bound, records=not is_kept)

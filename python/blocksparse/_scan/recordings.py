@@ -1,0 +1,186 @@
+"""The recordings that a module keeps, so that a call is a few comparisons and a run."""
+
+import itertools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from . import torch_private as private
+from .capture.reach import OPAQUE, SCALARS, Unwatched, shared_generators
+from .capture.recording import InPlace
+from .capture.state import Snapshot
+from .problem import Problem
+from .trees import Leaves, Nesting
+
+if TYPE_CHECKING:
+    from .capture.probe import Probe
+    from .prepare import Bound
+
+_MOST_SETTINGS = 16
+# For one setting, such as in training and in evaluation.
+_MOST_STATES = 4
+
+_loans = itertools.count()
+
+
+def _layouts(tensors: Leaves) -> list[Hashable]:
+    return [(each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in tensors]
+
+
+def _by_value_or_id(things: Any) -> Hashable:
+    """An entry keeps the objects of its setting alive, so their ids are not used again."""
+    return tuple([repr(each) if type(each) in SCALARS else id(each) for each in things])
+
+
+def setting_of(problem: Problem) -> Hashable:
+    """All that decides what the step does, but for the objects that it is made of."""
+    step = problem.user_step
+    trees = [step.carry, step.x] if step.args is None else [step.carry, step.x, step.args]
+    return (
+        _by_value_or_id(problem.roots.values()),
+        *[
+            each.key() if not each.others else (each.key(), _by_value_or_id(each.others.values()))
+            for each in trees
+        ],
+        *[(leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) for leaf in problem.init],
+        *[(leaf.shape[1:], leaf.dtype, leaf.requires_grad) for leaf in problem.xs],
+        *_layouts(problem.args),
+        (problem.checkpoint, problem.stops, torch.is_grad_enabled(), torch.get_default_dtype()),
+        private.ambient_modes(problem.init),
+    )
+
+
+class _Entry(NamedTuple):
+    # Without the tensors of the call that it came from.
+    bound: "Bound"
+    snapshot: Snapshot
+    # By the position of a captured tensor that is an argument: which.
+    arguments: dict[int, int]
+    # The other captured tensors, and what they and the hidden carries looked like.
+    fixed: Leaves
+    layouts: list[Hashable]
+    hidden_kinds: list[Hashable]
+    places: set[Hashable]
+    y: Nesting | None
+    roots: dict[str, Any]
+
+    def holds(self) -> bool:
+        if not self.snapshot.is_current():
+            swaps, others = self.snapshot.changes()
+            if others or any(swap.place.identity not in self.places for swap in swaps):
+                return False
+        return _layouts(self.fixed) == self.layouts
+
+    def bind(self, problem: Problem) -> "Bound | None":
+        bound = self.bound
+        hidden = [homes[0].get() for homes in bound.homes]
+        if hidden:
+            flags = bound.needs_grad[len(problem.init) :]
+            if (
+                _hidden_kinds(hidden) != self.hidden_kinds
+                or any(
+                    leaf.requires_grad > flag
+                    for leaf, flag in zip(hidden, flags, strict=True)
+                    if torch.is_grad_enabled()
+                )
+                or any(
+                    home.get() is not leaf
+                    for homes, leaf in zip(bound.homes, hidden, strict=True)
+                    for home in homes
+                )
+            ):
+                return None
+        captured = bound.captured
+        if self.arguments:
+            captured = [
+                problem.args[self.arguments[at]] if at in self.arguments else each
+                for at, each in enumerate(captured)
+            ]
+        problem.known_y = self.y
+        return bound._replace(carries=problem.init + hidden, captured=captured)
+
+
+def _hidden_kinds(tensors: Leaves) -> list[Hashable]:
+    return [(each.shape, each.dtype, each.device, private.is_plain(each)) for each in tensors]
+
+
+class Recordings(Unwatched):
+    """A copy or a pickle of it is empty.
+
+    With `is_implicit`, the user has not asked for it, and must notice nothing: globals are watched too, and a short call
+    that no engine can run gives no warning.
+    """
+
+    def __init__(self, is_implicit: bool = False) -> None:
+        self.is_implicit = is_implicit
+        self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recordings, (self.is_implicit,)
+
+    def clear(self) -> None:
+        # Each is replaced whole and never changed, so that threads need no lock.
+        self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
+        self.declined: set[Hashable] = set()
+        for name in [name for name in vars(self) if name.startswith("lent_")]:
+            delattr(self, name)
+
+    def lend(self, tensors: Leaves) -> str:
+        """Make tensors an attribute, for a compiled graph to read. The graph is built again once it is cleared."""
+        name = f"lent_{next(_loans)}"
+        setattr(self, name, tensors)
+        return name
+
+    def find(self, setting: Hashable, problem: Problem) -> "Bound | None":
+        for entry in self._entries.get(setting, ()):
+            if entry.holds() and (bound := entry.bind(problem)) is not None:
+                return bound
+        return None
+
+    def forget(self, setting: Hashable) -> None:
+        self._entries = {key: entries for key, entries in self._entries.items() if key != setting}
+
+    def keep(self, setting: Hashable, bound: "Bound", probe: "Probe") -> bool:
+        """False if the step depends on something that later calls could not check."""
+        problem, snapshot = probe.loop.problem, probe.snapshot
+        held, places = snapshot.tensor_ids(), {id(tensor): at for at, tensor in enumerate(problem.args)}
+        arguments = {at: places[id(each)] for at, each in enumerate(bound.captured) if id(each) in places}
+        fixed = [each for at, each in enumerate(bound.captured) if at not in arguments]
+        changed = [homes[0].tensor for homes in bound.homes if isinstance(homes[0], InPlace)]
+        flags = zip(problem.init, bound.needs_grad, strict=False)
+        if (
+            not held.issuperset(map(id, fixed + changed))
+            or not held.isdisjoint(places)
+            or probe.changes_what_it_replaces
+            or (torch.is_grad_enabled() and any(leaf.requires_grad > flag for leaf, flag in flags))
+        ):
+            return False
+        # The step was seen to leave random generators and iterators alone, so what others do with them is no matter.
+        holders = [
+            each
+            for each in snapshot.holders
+            if each.access is not OPAQUE and each.root not in shared_generators()
+        ]
+        holders = holders if self.is_implicit else [each for each in holders if not each.is_global]
+        entry = _Entry(
+            bound=bound._replace(
+                start=0,
+                carries=[],
+                captured=[
+                    torch.empty(0) if at in arguments else each for at, each in enumerate(bound.captured)
+                ],
+                generator_states=None,
+            ),
+            snapshot=Snapshot(holders),
+            arguments=arguments,
+            fixed=fixed,
+            layouts=_layouts(fixed),
+            hidden_kinds=_hidden_kinds([homes[0].get() for homes in bound.homes]),
+            places={home.identity for homes in bound.homes for home in homes},
+            y=problem.user_step.y,
+            roots=problem.roots,
+        )
+        others = [pair for pair in self._entries.items() if pair[0] != setting][1 - _MOST_SETTINGS :]
+        self._entries = dict([*others, (setting, (entry, *self._entries.get(setting, ()))[:_MOST_STATES])])
+        return True

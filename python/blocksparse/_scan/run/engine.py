@@ -1,0 +1,62 @@
+"""The interface of a back end that runs compiled steps."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..compiled import CompiledStep, Program
+from ..trees import Leaves
+
+
+class Launch(NamedTuple):
+    """The tensors and options of one run of a program. Each list matches the program's ports, dtypes included."""
+
+    length: int
+    # Which steps to run, counted in the order that they run.
+    steps: tuple[int, int]
+    # Whether the first step to run is the last in the tensors.
+    reverse: bool
+    # The steps of the first segment and of each later one. A snapshot is the carry at the start of a segment.
+    segments: tuple[int, int] | None
+    # The first value of each carry, then the snapshots of each replayed one.
+    carries: Leaves
+    # Time is on axis 0. Each may come in pieces, which follow one another in time.
+    slices: Sequence[Leaves]
+    constants: Leaves
+    # The engine fills these. `snapshots` may be empty. Time is on `stack_axes` of the first stacks, else on axis 0.
+    finals: Leaves
+    snapshots: Leaves
+    stacks: Leaves
+    stack_axes: Sequence[int]
+    sums: Leaves
+    # Given the number of a call-out and its operands, as tensors or NumPy arrays, it returns the result.
+    call_out: Callable[[int, list[Any]], Tensor] | None
+
+
+class Engine(Protocol):
+    """Anything that it cannot do is a `Declined`, and data that makes an operation fail is a `Fault`."""
+
+    name: str
+    # The `backend` argument that asks for it.
+    backend: str
+
+    def accept(self, step: CompiledStep) -> None:
+        """Get ready to run this step, or decline it."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Row-major memory for a result."""
+
+    def execute(self, program: Program, launch: Launch) -> int:
+        """Returns the number of steps that ran, which is less than was asked if the program stops."""
+
+    def describe(self, program: Program, segment: int, call_outs: Sequence[str]) -> str:
+        """For `explain`. `segment` is the length of a replay, and `call_outs` has their names by number."""
+
+    def kernels(self, program: Program, segment: int) -> Counter[str]:
+        """How many of each kind it runs."""
+
+    def step_seconds(self, program: Program) -> float:
+        """Roughly, without the time of the call-outs. `auto` compares it with the plain loop's."""

@@ -1,0 +1,98 @@
+"""A run of a compiled step as one node of the autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..errors import Declined, Fault, ScanError
+from ..trees import Leaves
+from .passes import Inputs, Kept, Passes
+from .verify import is_verified, verify_backward
+
+Gradients = list[Tensor | None]
+# Gives the gradients by way of plain torch. The last argument is why an engine cannot, if that is news to the user.
+InTorch = Callable[[Passes, Inputs, Sequence[Tensor | None], Declined | None], Gradients]
+
+
+def _watcher(tensor: Tensor) -> Tensor:
+    """Something that counts the changes to a tensor and does not keep its memory alive."""
+    watcher = tensor.detach()
+    watcher.data = tensor.new_empty(0)
+    return watcher
+
+
+def backward_in_engine(
+    passes: Passes, inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]
+) -> Gradients:
+    phases = passes.step.backward(frozenset([at for at, each in enumerate(cotangents) if each is not None]))
+    for phase in phases:
+        if not is_verified(passes, phase.program):
+            verify_backward(passes, phase, inputs)
+    try:
+        return passes.backward(phases, inputs, kept, cotangents)
+    except Fault as fault:
+        raise ScanError(f"the backward of the step failed: {fault}") from None
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, passes: Passes, in_torch: InTorch, ran: list[int], *flat: Tensor
+    ) -> tuple[Tensor, ...]:
+        step = passes.step
+        finals, kept, steps = passes.forward(passes.inputs(flat))
+        outputs = passes.in_own_dtypes(finals, kept)
+        ran.append(steps)
+        ctx.passes, ctx.in_torch, ctx.steps = passes, in_torch, steps
+        ctx.leaves = sorted({*step.memory.in_ys.values(), *step.memory.earlier_ys.values()})
+        # The caller may change `ys` in place, as they may a stack. `.data` hides that from autograd's check.
+        ctx.watchers = [(_watcher(kept.ys[leaf]), private.version(kept.ys[leaf])) for leaf in ctx.leaves]
+        groups = [flat, [kept.ys[leaf].data for leaf in ctx.leaves], kept.residuals, kept.snapshots]
+        ctx.group_sizes = list(map(len, groups))
+        ctx.save_for_backward(*(tensor for group in groups for tensor in group))
+        ctx.set_materialize_grads(False)
+        if not all(step.is_differentiable):
+            pairs = zip(outputs, step.is_differentiable, strict=True)
+            ctx.mark_non_differentiable(*(each for each, is_differentiable in pairs if not is_differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        flat, ys, residuals, snapshots = ([next(saved) for _ in range(size)] for size in ctx.group_sizes)
+        passes: Passes = ctx.passes.with_length(ctx.steps)
+        inputs, unused = passes.inputs(flat), ctx.passes.length - ctx.steps
+        if unused:
+            inputs = inputs._replace(
+                xs=[x[:-unused] for x in inputs.xs], noise=[x[:-unused] for x in inputs.noise]
+            )
+        are_plain = all(each is None or private.is_plain(each) for each in cotangents)
+        if torch.is_grad_enabled() or not are_plain or private.in_dual_level() or private.is_building_graph():
+            gradients = ctx.in_torch(passes, inputs, cotangents, None)
+        else:
+            kept = Kept(dict(zip(ctx.leaves, ys, strict=True)), residuals, snapshots)
+            if any(private.version(watcher) != version for watcher, version in ctx.watchers):
+                kept = passes.forward(inputs)[1]
+            try:
+                gradients = backward_in_engine(passes, inputs, kept, cotangents)
+            except Declined as refusal:
+                gradients = ctx.in_torch(passes, inputs, cotangents, refusal)
+        for at in range(len(inputs.carries), len(inputs.carries) + len(inputs.xs)) if unused else ():
+            if (each := gradients[at]) is not None:
+                gradients[at] = torch.cat([each, each.new_zeros(unused, *each.shape[1:])])
+        return None, None, None, *gradients, *[None] * len(inputs.noise)
+
+
+def apply(passes: Passes, inputs: Inputs, in_torch: InTorch) -> tuple[Leaves, int]:
+    """The final carries followed by the stacks, and the number of steps that ran."""
+    if not passes.step.trace.seeds:
+        finals, kept, steps = passes.forward(inputs)
+        return passes.in_own_dtypes(finals, kept), steps
+    # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.
+    flat = [leaf.clone() for leaf in inputs.carries]
+    flat += [leaf.clone() if leaf.is_inference() else leaf for leaf in inputs.xs + inputs.captured]
+    ran: list[int] = []
+    return list(_Scan.apply(passes, in_torch, ran, *flat, *inputs.noise)), ran[0]

@@ -1,0 +1,211 @@
+"""A compiled step over given tensors: its forward pass, and its backward. All tensors here are planes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.trace import Constants
+from ..compiled import CompiledStep, Phase, Port, Program, Role
+from ..errors import Fault
+from ..trees import Leaves
+from .call_outs import call_out_function
+from .engine import Engine, Launch
+from .planes import split
+
+
+class Inputs(NamedTuple):
+    carries: Leaves
+    xs: Leaves
+    captured: Leaves
+    noise: Leaves
+
+
+class Kept(NamedTuple):
+    """What the forward pass leaves, in the engine's dtypes. `ys` is by leaf, with time on the caller's axis."""
+
+    ys: dict[int, Tensor]
+    residuals: Leaves
+    snapshots: Leaves
+
+
+def _as(tensor: Tensor, port: Port) -> Tensor:
+    return tensor if tensor.dtype == port.dtype else tensor.detach().to(port.dtype)
+
+
+@dataclass(slots=True)
+class Passes:
+    step: CompiledStep
+    engine: Engine
+    constants: Constants
+    length: int
+    reverse: bool
+    stack_axes: list[int]
+
+    def inputs(self, flat: Sequence[Tensor]) -> Inputs:
+        lowered = self.step.lowered
+        carries, given, noise = (
+            len(lowered.carries),
+            len(lowered.carries) + len(lowered.xs),
+            len(lowered.noise),
+        )
+        end = len(flat) - noise
+        return Inputs(
+            list(flat[:carries]), list(flat[carries:given]), list(flat[given:end]), list(flat[end:])
+        )
+
+    def with_length(self, length: int) -> "Passes":
+        return self if length == self.length else replace(self, length=length)
+
+    @property
+    def replay_steps(self) -> int | None:
+        steps = self.step.memory.replay_steps
+        return None if steps is None else min(steps, self.length)
+
+    def _new(self, port: Port) -> Tensor:
+        return self.engine.empty(port.shape, port.dtype, self.step.trace.device)
+
+    def _new_stack(self, port: Port, length: int, axis: int = 0) -> Tensor:
+        shape = (*port.shape[:axis], length, *port.shape[axis:])
+        return self.engine.empty(shape, port.dtype, self.step.trace.device)
+
+    def _constants(self, program: Program, captured: Leaves) -> Leaves:
+        layouts, count = self.step.layouts, len(captured)
+        others = split(list(self.constants.fresh)) if self.constants.fresh else []
+        found = []
+        for port in program.constants:
+            at = port.number
+            if at < count:
+                tensor = captured[at].permute(layouts[at]) if at in layouts else captured[at]
+            elif at < count + len(others):
+                tensor = others[at - count]
+            else:
+                tensor = torch.tensor(self.constants.numbers, dtype=torch.float64, device="cpu")
+            found.append(_as(tensor, port))
+        return found
+
+    def _call_out(self, program: Program) -> Any:
+        return call_out_function(self.step, self.constants) if program.has_call_outs else None
+
+    def forward(self, inputs: Inputs) -> tuple[Leaves, Kept, int]:
+        """The final carries, what is kept, and the number of steps that ran."""
+        program, every, length = self.step.forward, self.replay_steps, self.length
+        count = len(self.stack_axes)
+        axes = self.stack_axes + [0] * (len(program.stacks) - count)
+        stacks = [
+            self._new_stack(port, length, axis) for port, axis in zip(program.stacks, axes, strict=True)
+        ]
+        snapshots = (
+            [] if every is None else [self._new_stack(port, -(-length // every)) for port in program.carries]
+        )
+        finals, failures = list(map(self._new, program.carries)), list(map(self._new, program.sums))
+        launch = Launch(
+            length=length,
+            steps=(0, length),
+            reverse=self.reverse,
+            segments=None if every is None else (every, every),
+            carries=[
+                _as(inputs.carries[port.number], port) if port.role is Role.CARRY else self._new(port).zero_()
+                for port in program.carries
+            ],
+            slices=[
+                [_as((inputs.xs if port.role is Role.X else inputs.noise)[port.number], port)]
+                for port in program.slices
+            ],
+            constants=self._constants(program, inputs.captured),
+            finals=finals,
+            snapshots=snapshots,
+            stacks=stacks,
+            stack_axes=axes,
+            sums=failures,
+            call_out=self._call_out(program),
+        )
+        ran = self.engine.execute(program, launch)
+        for port, failure in zip(program.sums, failures, strict=True):
+            if failure.any():
+                raise Fault(
+                    "a value that the step checks or branches on is not as in its first steps", port.number
+                )
+        if ran < length:
+            # Only scans that go forward stop.
+            stacks = [stack.narrow(axis, 0, ran).clone() for stack, axis in zip(stacks, axes, strict=True)]
+            snapshots = [each[: -(-ran // (every or 1))] for each in snapshots]
+        carries = len(inputs.carries)
+        return (
+            finals[:carries],
+            Kept(dict(enumerate(stacks[:count])), stacks[count:], snapshots[:carries]),
+            ran,
+        )
+
+    def in_own_dtypes(self, finals: Leaves, kept: Kept) -> Leaves:
+        pairs = zip([*finals, *kept.ys.values()], self.step.dtypes, strict=True)
+        return [result if result.dtype == dtype else result.to(dtype) for result, dtype in pairs]
+
+    def _pieces(self, port: Port, inputs: Inputs, kept: Kept, cotangents: Sequence[Any]) -> Leaves:
+        """The pieces of one sequence that the backward reads."""
+        role, at = port.role, port.number
+        if role is Role.COTANGENT:
+            sequence, axis = cotangents[at], self.stack_axes[at - len(inputs.carries)]
+        elif role is Role.Y or role is Role.EARLIER_Y:
+            leaf = at if role is Role.Y else self.step.memory.earlier_ys[at]
+            sequence, axis = kept.ys[leaf], self.stack_axes[leaf]
+        else:
+            sequence, axis = (
+                {Role.X: inputs.xs, Role.NOISE: inputs.noise, Role.RESIDUAL: kept.residuals}[role][at],
+                0,
+            )
+        sequence = _as(sequence.movedim(axis, 0) if axis else sequence, port)
+        if role is not Role.EARLIER_Y:
+            return [sequence]
+        first = _as(inputs.carries[at][None], port)
+        return [sequence[1:], first] if self.reverse else [first, sequence[:-1]]
+
+    def backward(
+        self, phases: Sequence[Phase], inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """The gradient of every carry, slice and captured tensor, in the engine's dtypes."""
+        carried = {at: each for at, each in enumerate(cotangents[: len(inputs.carries)]) if each is not None}
+        gradients: dict[int, Tensor] = {}
+        every, length, done = self.replay_steps, self.length, 0
+        for program, steps, _, reached in phases:
+            end = length if steps is None else done + steps
+            for port in program.stacks:
+                if port.number not in gradients:
+                    gradients[port.number] = self._new_stack(port, length)
+                    # Other phases may not reach this input.
+                    if (done, end) != (0, length):
+                        gradients[port.number].zero_()
+            starts = [
+                _as(carried[port.number], port) if port.number in carried else self._new(port).zero_()
+                for port in program.carries
+            ]
+            finals, sums = list(map(self._new, program.carries)), list(map(self._new, program.sums))
+            launch = Launch(
+                length=length,
+                steps=(done, end),
+                reverse=not self.reverse,
+                segments=None if every is None or not program.replayed else ((length - 1) % every + 1, every),
+                carries=starts + [kept.snapshots[port.number] for port in program.replayed],
+                slices=[self._pieces(port, inputs, kept, cotangents) for port in program.slices],
+                constants=self._constants(program, inputs.captured),
+                finals=finals,
+                snapshots=[],
+                stacks=[gradients[port.number] for port in program.stacks],
+                stack_axes=(),
+                sums=sums,
+                call_out=self._call_out(program),
+            )
+            self.engine.execute(program, launch)
+            ends = zip(program.carries, finals, strict=True)
+            carried = {port.number: final for port, final in ends if port.number in reached}
+            for port, total in zip(program.sums, sums, strict=True):
+                gradients[port.number] = (
+                    gradients[port.number].add_(total) if port.number in gradients else total
+                )
+            done = end
+            if done == length:
+                break
+        gradients |= carried
+        return [gradients.get(index) for index in range(sum(map(len, inputs[:3])))]
