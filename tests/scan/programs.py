@@ -11,7 +11,7 @@ _KINDS = {np.dtype(dtype): kind for kind, dtype in DTYPES.items()}
 
 
 class Program:
-    """`step` takes a value for each array, and returns a dict with `carries`, and any of `stacks`, `sums`, `goes_on`."""
+    """`step` takes a value for each array, and returns a dict of `carries` and any of `stacks`, `sums`, `goes_on`."""
 
     def __init__(self, step, carries, slices=(), constants=()):
         self.graph = graph = Graph("f32")

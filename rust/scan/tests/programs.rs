@@ -271,7 +271,7 @@ fn each_kind_of_damage_is_named() {
         ("/nodes/1/writes/0/op", json!({"map": "add"}), "number of operands"),
         ("/nodes/1/writes/0/op", json!("cholesky"), "core axes"),
         ("/nodes/0/kind", json!("f64"), "wrong kind"),
-        ("/nodes/0/shape", json!([1u64 << 40, 1u64 << 40]), "too large"),
+        ("/nodes/0/shape", json!([1u64 << 40, 1u64 << 40]), "past the limit"),
         ("/carries/0/next", json!(2), "names no node"),
         ("/carries", json!([]), "no value"),
         ("/slices", json!([0]), "used twice"),

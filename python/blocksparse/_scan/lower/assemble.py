@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,10 @@ from .value import COPY, Value, broadcast_shape
 Region = Callable[[Value], Value]
 
 ADD_PRODUCT = Op.dot(onto=True)
+_ADD = Op.map("add")
+# The most gradients of slices that are laid side by side in one node. Each new one is compared with them all.
+_MOST_PIECES = 64
+_MOST_OVERLAP_WORK = 10_000
 
 
 def elements(shape: Sequence[int], access: Access) -> NDArray[Any]:
@@ -22,6 +28,18 @@ def elements(shape: Sequence[int], access: Access) -> NDArray[Any]:
     for extent, stride in zip(shape, access.strides, strict=True):
         indices = np.add.outer(indices, np.arange(extent) * stride).ravel()
     return indices
+
+
+@lru_cache(maxsize=1024)
+def _footprint(shape: Shape, access: Access) -> NDArray[Any]:
+    """An array with a byte at the index of each element. It has no memory, and must never be read."""
+    layout = {"data": (access.offset + 1, True), "shape": shape, "strides": access.strides, "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+
+def may_overlap(first: tuple[Shape, Access], second: tuple[Shape, Access]) -> bool:
+    """Whether two accesses share an element. It is exact unless that is hard to tell, whatever their size."""
+    return np.may_share_memory(_footprint(*first), _footprint(*second), _MOST_OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def whole(like: Value, shape: Sequence[int]) -> Value:
@@ -36,14 +54,18 @@ def write(op: Op, region: Value, *operands: Value) -> Write:
     return Write(op, domain, reads, region.expand(domain).access)
 
 
-def overlay(background: Value, writes: Sequence[Write]) -> Value:
-    """`background` with `writes` applied in order."""
+def overlay(background: Value, writes: Sequence[Write], *, disjoint: bool = False) -> Value:
+    """`background` with `writes` applied in order. `disjoint` spares the test of whether they are."""
     writes = [each for each in writes if math.prod(each.domain)]
     if not writes:
         return background
     graph, shape = background.graph, background.shape
     fills_it = sum(math.prod(each.domain) for each in writes) == background.size
-    if fills_it and all(each.op == COPY for each in writes) and _are_disjoint(writes, background.size):
+    if (
+        fills_it
+        and all(each.op == COPY for each in writes)
+        and (disjoint or _are_disjoint(writes, background.size))
+    ):
         return Value.of(graph, graph.add(Node(background.kind, shape, tuple(writes), disjoint=True)))
     fill = write(COPY, whole(background, shape), background)
     return Value.of(graph, graph.add(Node(background.kind, shape, (fill, *writes))))
@@ -71,7 +93,7 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     for piece in pieces:
         writes.append(write(COPY, target.narrow(axis, start, piece.shape[axis]), piece.to(pieces[0].kind)))
         start += piece.shape[axis]
-    return overlay(pieces[0].constant(0, shape), writes)
+    return overlay(pieces[0].constant(0, shape), writes, disjoint=True)
 
 
 def _pieces_among_zeros(value: Value) -> tuple[Write, ...]:
@@ -85,11 +107,29 @@ def _pieces_among_zeros(value: Value) -> tuple[Write, ...]:
     )
 
 
+def _side_by_side(first: Value, second: Value) -> Value | None:
+    ours, theirs = _pieces_among_zeros(first), _pieces_among_zeros(second)
+    if not ours or not theirs or len(ours) + len(theirs) > _MOST_PIECES or first.shape != second.shape:
+        return None
+    if any(may_overlap((a.domain, a.place), (b.domain, b.place)) for a in ours for b in theirs):
+        return None
+    return overlay(first.constant(0, first.shape), ours + theirs)
+
+
 def add_gradients(first: Value, second: Value) -> Value:
     """Their sum. The gradients of separate slices are laid side by side, not each padded and added."""
-    ours, theirs = _pieces_among_zeros(first), _pieces_among_zeros(second)
-    if ours and theirs and _are_disjoint(ours + theirs, first.size):
-        return overlay(first.constant(0, first.shape), ours + theirs)
+    joined = _side_by_side(first, second)
+    if joined is not None:
+        return joined
+    node = first.graph.nodes[first.node]
+    if node.only_op() == _ADD and first.is_whole_node():
+        earlier, latest = (
+            Value(first.graph, read, first.shape, strides, offset)
+            for read, (offset, strides) in node.writes[0].reads
+        )
+        joined = _side_by_side(latest, second)
+        if joined is not None:
+            return earlier + joined
     return first + second
 
 

@@ -9,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import Declined
-from .assemble import elements, overlay, whole, write
+from .assemble import elements, may_overlap, overlay, whole, write
 from .graph import Access, Shape, dense_strides
 from .value import COPY, Value
+
+# A read looks through all the patches, so past this many they are merged.
+_MOST_PATCHES = 64
 
 
 class Geometry(NamedTuple):
@@ -40,9 +43,7 @@ class Geometry(NamedTuple):
         )
 
     def overlaps(self, other: "Geometry") -> bool:
-        if self.end <= other.access.offset or other.end <= self.access.offset:
-            return False
-        return bool(np.isin(elements(*self), elements(*other)).any())
+        return may_overlap(self, other)
 
 
 def _view(value: Value, base: Geometry, wanted: Geometry) -> Value | None:
@@ -110,6 +111,8 @@ class Storage:
             self._base, self._value, self._patches = place, value, []
         else:
             self._patches = [patch for patch in self._patches if patch[0] != place] + [(place, value)]
+            if len(self._patches) > _MOST_PATCHES:
+                self._merge()
 
     def _merge(self) -> None:
         """Make the value one dense stretch that is laid out as the memory is."""

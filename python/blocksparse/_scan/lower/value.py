@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import zip_longest
 
@@ -65,6 +65,8 @@ class Value:
 
     @property
     def access(self) -> Access:
+        if 1 not in self.shape:
+            return Access(self.offset, self.strides)
         return Access(
             self.offset, tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
         )
@@ -101,13 +103,17 @@ class Value:
         writes = (write,) if math.prod(domain) else ()
         return Value.of(self.graph, self.graph.add(Node(kind or self.kind, shape, writes)))
 
+    def labelled(self, dtype: torch.dtype | None) -> Value:
+        """The same numbers, standing for a tensor of `dtype`."""
+        return Value(self.graph, self.node, self.shape, self.strides, self.offset, dtype)
+
     # Views.
 
     def strided(self, shape: Iterable[int], strides: Iterable[int], moved: int = 0) -> Value:
         return Value(self.graph, self.node, tuple(shape), tuple(strides), self.offset + moved, self.dtype)
 
     def expand(self, shape: Sequence[int]) -> Value:
-        if shape == self.shape and 1 not in shape:
+        if shape == self.shape and (1 not in shape or self.strides == self.access.strides):
             return self
         strides = (0,) * (len(shape) - self.ndim) + self.access.strides
         assert broadcast_shape(self.shape, tuple(shape)) == tuple(shape), (
@@ -165,7 +171,7 @@ class Value:
             while left % extent:
                 more, spacing = old.pop()
                 if left > 1 and spacing != left * stride:
-                    return replace(Value.of(self.graph, self.as_node()), dtype=self.dtype).reshape(shape)
+                    return Value.of(self.graph, self.as_node()).labelled(self.dtype).reshape(shape)
                 left, stride = left * more, stride if left > 1 else spacing
             strides.append(stride)
             left, stride = left // extent, stride * extent
@@ -178,6 +184,8 @@ class Value:
         if 0 in shape:
             return Value.literal(self.graph, kind, 0, shape)
         operands = [operand.expand(shape) for operand in operands]
+        if 0 not in operands[0].strides:
+            return self.compute(op, shape, operands, shape, kind=kind)
         # Along an axis where every operand repeats, so does the result.
         domain = tuple(
             n if any(each.strides[axis] for each in operands) else 1 for axis, n in enumerate(shape)
@@ -189,8 +197,8 @@ class Value:
         if kind == self.kind:
             return self
         if self.number is not None and abs(self.number) < 2**63:
-            return replace(Value.literal(self.graph, kind, self.number, self.shape), dtype=self.dtype)
-        return replace(self._pointwise(Op.cast(), [self], kind), dtype=self.dtype)
+            return Value.literal(self.graph, kind, self.number, self.shape).labelled(self.dtype)
+        return self._pointwise(Op.cast(), [self], kind).labelled(self.dtype)
 
     def _operand(self, other: Value | float) -> Value:
         return other.to(self.kind) if isinstance(other, Value) else self.constant(other)

@@ -10,7 +10,9 @@ use std::sync::Mutex;
 use blocksparse_simd::AlignedVec;
 
 const MOST_BYTES: usize = 64 << 20;
-const MOST_BUFFERS: usize = 64;
+const MOST_BUFFERS: usize = 256;
+/// The allocator reuses smaller buffers as well by itself.
+const LEAST_BYTES: usize = 20 << 10;
 
 /// Each with its size, oldest first. It is never waited for, so a fork that finds it locked only loses the reuse.
 static IDLE: Mutex<VecDeque<(usize, Box<dyn Any + Send>)>> = Mutex::new(VecDeque::new());
@@ -24,7 +26,7 @@ pub struct Lent<T: Any + Send> {
 impl<T: Any + Send> Lent<T> {
     /// An idle buffer that was lent for as many `bytes`, or else a new one.
     pub fn new(bytes: usize, make: impl FnOnce() -> T) -> Self {
-        let found = IDLE.try_lock().ok().and_then(|mut idle| {
+        let found = (bytes >= LEAST_BYTES).then(|| IDLE.try_lock().ok()).flatten().and_then(|mut idle| {
             let position = idle.iter().rposition(|(size, buffer)| *size == bytes && buffer.is::<T>())?;
             idle.remove(position)?.1.downcast().ok()
         });
@@ -42,7 +44,7 @@ impl Arena {
 
 impl<T: Any + Send> Drop for Lent<T> {
     fn drop(&mut self) {
-        if self.bytes <= MOST_BYTES / 2
+        if (LEAST_BYTES..=MOST_BYTES / 2).contains(&self.bytes)
             && let (Some(buffer), Ok(mut idle)) = (self.buffer.take(), IDLE.try_lock())
         {
             idle.push_back((self.bytes, buffer));

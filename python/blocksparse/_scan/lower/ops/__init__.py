@@ -1,6 +1,7 @@
 """The entries of the table, one module for each family of operators."""
 
 from . import (
+    block_sparse,
     comparisons,
     complex_numbers,
     convolution,
@@ -14,6 +15,7 @@ from . import (
 )
 
 __all__ = [
+    "block_sparse",
     "comparisons",
     "complex_numbers",
     "convolution",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...errors import Declined
 from ..dtypes import kind_of
 from ..table import Context, Group
 from ..value import Value, where
@@ -105,7 +106,7 @@ def power(x: Value, exponent: Value | float) -> Value:
     number = exponent.number if isinstance(exponent, Value) else exponent
     if (
         number is None
-        or abs(number) > 8
+        or not abs(number) <= 8
         or number * 2 != round(number * 2)
         or (x.kind == "i64" and number < 0)
     ):
@@ -140,7 +141,8 @@ def hypot(a: Value, b: Value) -> Value:
 
 def rounded(x: Value, decimals: Value | None = None) -> Value:
     digits = 0 if decimals is None else decimals.number
-    assert digits is not None
+    if digits is None or abs(digits) > 300:
+        raise Declined("only up to 300 decimals are rounded to")
     if x.kind == "i64":
         return x
     return (
@@ -153,8 +155,7 @@ def rounded(x: Value, decimals: Value | None = None) -> Value:
 def nan_to_num(
     x: Value, nan: Value | None = None, posinf: Value | None = None, neginf: Value | None = None
 ) -> Value:
-    assert x.dtype is not None
-    if x.kind == "i64" or x.dtype == torch.bool:
+    if x.dtype is None or x.kind == "i64" or x.dtype == torch.bool:
         return x
     largest = torch.finfo(x.dtype).max
     finite = where(

@@ -1,20 +1,15 @@
-"""Matrix products, dense and block-sparse. `matmul`, `linear` and `einsum` arrive as these."""
+"""Matrix products, and attention. `matmul`, `linear` and `einsum` arrive as these."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from ...errors import Declined
-from ..assemble import ADD_PRODUCT, overlay, whole, write
 from ..table import Context, Group
 from ..value import Value, dot, where
 from .pointwise import exp, log
 from .structure import triangle
 
 entry = Group("Products")
-
-# Each run of tiles becomes an instruction, and planning time grows with their number.
-_MOST_TILES = 16384
 
 
 @entry("mm", "bmm", may_decline=False)
@@ -111,45 +106,3 @@ def attention_backward(
         _summed_over_groups(grad_k, k),
         _summed_over_groups(grad_v, v),
     ]
-
-
-def _tiles(
-    context: Context, weight: Value, outputs: Value, inputs: Value
-) -> Iterator[tuple[Value, Value, Value]]:
-    """For each tile: its weights, outputs and inputs, as views over `[row, output, input]`."""
-    layout, block = context.detail, weight.shape[-1]
-    if len(layout) > 2 * _MOST_TILES:
-        raise Declined(f"a block-sparse layer in a step may have {_MOST_TILES} tiles at most")
-    for tile, (row, column) in enumerate(zip(layout[::2], layout[1::2], strict=True)):
-        height, width = (
-            min(block, outputs.shape[1] - row * block),
-            min(block, inputs.shape[1] - column * block),
-        )
-        yield (
-            weight.select(0, tile).narrow(0, 0, height).narrow(1, 0, width),
-            outputs.narrow(1, row * block, height).unsqueeze(2),
-            inputs.narrow(1, column * block, width).unsqueeze(1),
-        )
-
-
-@entry("blocksparse::block_linear", static_argument=3)
-def block_linear(
-    context: Context, x: Value, weight: Value, bias: Value | None, layout: Value, outputs: int
-) -> Value:
-    tiles = _tiles(context, weight, whole(x, context.shape), x)
-    start = (x.constant(0) if bias is None else bias).expand(context.shape)
-    return overlay(start, [write(ADD_PRODUCT, y, inputs, tile) for tile, y, inputs in tiles])
-
-
-@entry("blocksparse::block_linear_grad_input", static_argument=2)
-def block_linear_grad_input(
-    context: Context, grad: Value, weight: Value, layout: Value, inputs: int
-) -> Value:
-    tiles = _tiles(context, weight, grad, whole(grad, context.shape))
-    return overlay(grad.constant(0, context.shape), [write(ADD_PRODUCT, x, y, tile) for tile, y, x in tiles])
-
-
-@entry("blocksparse::block_linear_grad_weight", static_argument=2)
-def block_linear_grad_weight(context: Context, grad: Value, x: Value, layout: Value, block: int) -> Value:
-    tiles = _tiles(context, whole(grad, context.shape), grad, x)
-    return overlay(grad.constant(0, context.shape), [write(ADD_PRODUCT, *views) for views in tiles])

@@ -34,6 +34,19 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
     return x.fold("sum", axes) / _count(x, axes)
 
 
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, the deviations from it, and the sum of their squares.
+
+    A first mean is off by a rounding of its own size, which may be far larger than the deviations. The mean of
+    the deviations from it corrects that, in the same pass as their squares.
+    """
+    rough = _mean(x, axes)
+    deviation = x - rough
+    error = _mean(deviation, axes)
+    squares = (deviation * deviation).fold("sum", axes) - error * error * _count(x, axes)
+    return where(error.eq(error), rough + error, rough), deviation - error, squares.map("max", 0)
+
+
 def _folding(name: str, fold: str, group: Group) -> None:
     @group(name, may_decline=False)
     def lower(
@@ -70,12 +83,9 @@ def var_mean(
     context: Context, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> list[Value]:
     axes = _axes(x, dim)
-    deviation = x - _mean(x, axes)
+    mean, _, squares = moments(x, axes)
     freedom = max(_count(x, axes) - (1 if correction is None else correction), 0)
-    return [
-        each.reshape(context.shape)
-        for each in ((deviation * deviation).fold("sum", axes) / freedom, _mean(x, axes))
-    ]
+    return [each.reshape(context.shape) for each in (squares / freedom, mean)]
 
 
 @entry("var", literal_floats=True)
@@ -249,10 +259,23 @@ def layer_norm(
     context: Context, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: Value
 ) -> list[Value]:
     axes = range(-len(shape), 0)
-    deviation = x - _mean(x, axes)
-    scale = 1 / sqrt(_mean(deviation * deviation, axes) + eps)
+    mean, deviation, squares = moments(x, axes)
+    scale = 1 / sqrt(squares / _count(x, axes) + eps)
     y = deviation * scale * (1 if weight is None else weight)
-    return [y if bias is None else y + bias, _mean(x, axes), scale]
+    return [y if bias is None else y + bias, mean, scale]
+
+
+@entry("native_group_norm")
+def group_norm(
+    context: Context, x: Value, weight: Value | None, bias: Value | None, *sizes: Any
+) -> list[Value]:
+    rows, channels, positions, groups, eps = sizes
+    grouped = x.reshape([rows, groups, channels // groups, positions])
+    mean, deviation, squares = moments(grouped, [2, 3])
+    scale = 1 / sqrt(squares / _count(grouped, [2, 3]) + eps)
+    y = deviation * scale * (1 if weight is None else weight.reshape([*grouped.shape[1:3], 1]))
+    y = y if bias is None else y + bias.reshape([*grouped.shape[1:3], 1])
+    return [y.reshape(x.shape), mean.reshape([rows, groups]), scale.reshape([rows, groups])]
 
 
 @entry("native_layer_norm_backward")

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from ...errors import Declined
 from ..assemble import concatenate, insert, put
 from ..dtypes import narrowed
 from ..table import Context, Group
@@ -117,7 +118,8 @@ def _edge_padding(name: str, reflects: bool) -> None:
 
     @entry(f"{name}_pad1d", f"{name}_pad2d", f"{name}_pad3d")
     def forward(context: Context, x: Value, pad: list[int]) -> Value:
-        assert min(pad) >= 0, "negative padding"
+        if min(pad) < 0:
+            raise Declined("the padding is negative")
         for dim, before, after in _pads(pad):
             last = x.shape[dim] - 1
             if reflects:
@@ -129,6 +131,8 @@ def _edge_padding(name: str, reflects: bool) -> None:
 
     @entry(f"{name}_pad1d_backward", f"{name}_pad2d_backward", f"{name}_pad3d_backward")
     def backward(context: Context, grad: Value, x: Value, pad: list[int]) -> Value:
+        if min(pad) < 0:
+            raise Declined("the padding is negative")
         for dim, before, after in _pads(pad):
             index = sources(grad, dim, x.shape[dim], before, after).expand(grad.shape)
             grad = put(grad.constant(0, grad.narrow(dim, 0, x.shape[dim]).shape), dim, index, grad, add=True)
@@ -218,6 +222,8 @@ def select_backward(context: Context, grad: Value, _: list[int], dim: int, index
 
 @entry("unfold_backward")
 def unfold_backward(context: Context, grad: Value, _: list[int], dim: int, size: int, step: int) -> Value:
+    if not context.shape:
+        raise Declined("the tensor has no axes")
     dim %= len(context.shape)
     total, windows = zeros(context), grad.shape[dim]
     for at in range(size):
