@@ -41,9 +41,12 @@ lint-cross:
 		--target $(ARM) --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
 
 # Valgrind must watch for new code, which may come at the address of code that has been freed.
+# Optimised safe Rust branches on bytes that were never set, so only accesses are checked. Valgrind's
+# multiply-add loses the sign of a zero, which the two skipped tests would report.
 test-memory:
-	PROPTEST_CASES=24 cargo test --workspace --exclude blocksparse-bindings --tests --config \
-		"target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --smc-check=all-non-file'"
+	PROPTEST_CASES=24 cargo test --workspace --exclude blocksparse-bindings --tests --no-fail-fast --config \
+		"target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --smc-check=all-non-file --undef-value-errors=no'" \
+		-- --skip awkward_values --skip zeros_infinities
 
 bench: build $(VENV)/has-bench
 	set -e; for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py; done
