@@ -191,7 +191,9 @@ def decoding():
             contenders["gather"] = lambda q, k, v: peer(q, k.index_select(2, slots), v.index_select(2, slots))
         sizes = (heads, 1), (kv_heads, keys), (kv_heads, keys)
         inputs = [torch.randn(1, *size, width, dtype=dtype) for size in sizes]
-        compare(f"decode, {label}", contenders, inputs, pairs=heads * len(slots), targets=[target], train=False)
+        compare(
+            f"decode, {label}", contenders, inputs, pairs=heads * len(slots), targets=[target], train=False
+        )
 
     step("dense", Pattern.dense(64), target=1)
     step("window", window_and_first(64))
@@ -212,7 +214,10 @@ def check_growth(pattern, most_time):
 
     def peak_megabytes(length):
         command = [sys.executable, "-c", PEAK_MEMORY, str(length)]
-        return int(subprocess.run(command, input=pickle.dumps(pattern), check=True, capture_output=True).stdout) / 1024
+        return (
+            int(subprocess.run(command, input=pickle.dumps(pattern), check=True, capture_output=True).stdout)
+            / 1024
+        )
 
     times = race({length: train(length) for length in (LENGTH, 10 * LENGTH)})
     figures = {"time": [times[LENGTH], times[10 * LENGTH]]}

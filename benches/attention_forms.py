@@ -11,8 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from attention import LENGTH, check_growth, compare, run_sections, window_and_first
 from blocksparse import BlockIndices, TopKBlocks, attention
 from blocksparse import BlockPattern2d as Pattern
-from blocksparse.nn import BlockSparseAttention
-from harness import check_agreement, race, report
+from harness import check_agreement
 
 TOP = TopKBlocks(64, 5, window_and_first(64, 128))
 
@@ -31,23 +30,6 @@ def chosen():
     contenders = {"ours": ours, "sdpa": functools.partial(sdpa, is_causal=True)}
     pairs = 8 * sum(min(query + 1, 7 * 64 + query % 64 + 1) for query in range(8192))
     compare("top 5 of 8192 tokens", contenders, [q, k, v], pairs=pairs, targets=(6, 6), agree=False)
-
-
-@torch.no_grad()
-def decoding(length=32768):
-    layer = BlockSparseAttention(512, 8, TOP, causal=True)
-    cache, x = layer.new_cache(), torch.randn(1, length + 1, 512)
-    layer(x[:, :length], cache=cache)
-    q, k, v = (
-        project(x).unflatten(2, (8, 64)).transpose(1, 2).contiguous()
-        for project in (layer.q_proj, layer.k_proj, layer.v_proj)
-    )
-    q = q[:, :, -1:]
-    whole = attention(q, k, v, TOP, causal=True, q_offset=length).transpose(1, 2).flatten(2)
-    check_agreement("decoding", [layer(x[:, -1:], cache=cache)], [layer.out_proj(whole)])
-    # Ours is the whole layer, with its four projections.
-    contenders = {"ours": lambda: layer(x[:, -1:], cache=cache), "sdpa": lambda: sdpa(q, k, v)}
-    report("top 5, one token on 32768", race(contenders, most=100), target=10)
 
 
 def listed():
@@ -96,4 +78,4 @@ def growth():
 
 
 if __name__ == "__main__":
-    run_sections([chosen, decoding, listed, masks, neighborhood, growth], __doc__)
+    run_sections([chosen, listed, masks, neighborhood, growth], __doc__)

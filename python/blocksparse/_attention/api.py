@@ -8,12 +8,14 @@ from torch import Tensor
 
 from .._backend import check_backend, fall_back
 from .._patterns import BlockPattern2d, TopKBlocks
-from . import arguments, choice, forms, route
+from . import arguments, choice, decoding, forms, route
 from .call import FAR, Call, compute_dtype
 from .indices import BlockIndices
 
 Patterns: TypeAlias = "forms.Form | forms.PatternWith"
 Causal = bool | Literal["strict"]
+
+_USUAL = (("softmax", 0.0, "auto"), ("softmax", 0.0, "native"))
 
 
 class _Options(TypedDict, total=False):
@@ -109,6 +111,16 @@ def attention(
     Returns:
         `[B, H, Tq, Dv]` in the dtype of `q`, or that and the log-sum-exp.
     """
+    if (
+        type(pattern) is BlockPattern2d
+        and key_mask is document_ids is alibi is bias is softcap is None
+        and return_lse is per_document is False
+        and type(dropout_p) is float
+        and (normalize, dropout_p, backend) in _USUAL
+    ):
+        decoded = decoding.step(q, k, v, pattern._json, causal, scale, window, (q_offset, kv_offset))
+        if decoded is not None:
+            return decoded
     check_backend(backend)
     q, k, v = arguments.inputs(q, k, v)
     is_static = isinstance(pattern, BlockPattern2d) or type(pattern) in (list, tuple)
@@ -182,12 +194,13 @@ def select_blocks(
         q_offset=q_offset,
         kv_offset=kv_offset,
         patterns=[top._fixed._json],
+        block_size=min(top.block_size, FAR),
         least_distance=least_distance,
         most_distance=most_distance,
         backend=backend,
         per_document=arguments.per_document(per_document, document_ids),
     )
-    chosen = choice.choose(call, min(top.block_size, FAR), min(top.k, FAR), with_fixed=True)
+    chosen = choice.choose(call, min(top.k, FAR), with_fixed=True)
     return BlockIndices(chosen, top.block_size, 1)
 
 

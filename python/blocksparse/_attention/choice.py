@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._native import attention as native
 from .._runtime import as_capsule, empty
-from .call import Call, Signature
+from .call import TENSORS, Call, Signature
 from .layouts import checked_offsets, fixed_blocks, on_host, parse, tokens_of
 from .means import BlockMeans
 from .modes import full_precision, is_traced, is_transformed
@@ -24,20 +24,16 @@ _SIGNATURE = Signature(
 )
 
 
-def choose(
-    call: Call, block_size: int, count: int, *, means: BlockMeans | None = None, with_fixed: bool = False
-) -> Tensor:
+def choose(call: Call, count: int, *, means: BlockMeans | None = None, with_fixed: bool = False) -> Tensor:
     """`[B, H, Tq, places]`: each query's `count` best blocks outside the call's pattern, or -1.
 
     `with_fixed` puts the pattern's own blocks before them.
     """
-    call = call._replace(q=call.q.detach(), k=call.k.detach(), block_size=block_size)
-    tensors = call.q, call.k, call.key_mask, call.document_ids, call.q_offsets, call.kv_offsets
-    if is_traced(tensors) or is_transformed(tensors[:2]):
+    if is_traced(call[:TENSORS]) or is_transformed(call):
+        call = call._replace(q=call.q.detach(), k=call.k.detach())
         chosen: Tensor = torch.ops.blocksparse.choose_blocks(*_SIGNATURE.arguments(call), count, with_fixed)
-    else:
-        chosen = _choose(call, count, with_fixed, means)
-    return chosen.transpose(1, 2)
+        return chosen
+    return _choose(call, count, with_fixed, means)
 
 
 def _places(call: Call, count: int) -> int:
@@ -47,53 +43,45 @@ def _places(call: Call, count: int) -> int:
 
 
 def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = None) -> Tensor:
-    """`[B, Tq, H, places]`."""
     q, k = call.q, call.k
-    batch, heads, queries, width = q.shape
-    shape = batch, queries, heads, _places(call, count)
+    batch, heads, queries, _ = q.shape
+    shape = batch, heads, queries, _places(call, count)
     if not batch * heads * queries:
         return q.new_empty(shape, dtype=torch.int64)
     offsets = checked_offsets(call)
     tokens = tokens_of(call, offsets)
     candidates = native.Candidates(tokens, parse(call.patterns[0]), on_host(call.key_mask))
-    is_native = call.backend != "torch" and q.is_cpu
-    if is_native and kept is None:
-        means = empty((batch, k.shape[1], candidates.count(), width), call.dtype)
-        candidates.write_means(as_capsule(k), None, as_capsule(means))
-    else:
-        blocks = np.empty((batch, candidates.count(), 3), np.int64)
-        candidates.write_blocks(blocks.__dlpack__())
-        fill = functools.partial(_fill_natively if is_native else _fill_in_torch, call, candidates, blocks)
-        first_new = min(q_offset - kv_offset for q_offset, kv_offset in offsets)
-        means = (kept or BlockMeans()).updated(blocks, first_new, k, call.dtype, fill)
-    if is_native:
+    first_new = min(q_offset - kv_offset for q_offset, kv_offset in offsets)
+    if call.backend != "torch" and q.is_cpu:
+        fill = functools.partial(_fill_natively, k, candidates)
+        means, _ = (kept or BlockMeans()).updated(candidates, first_new, k, call.dtype, fill)
         chosen = empty(shape, torch.int64)
-        candidates.choose(as_capsule(q.to(call.dtype)), as_capsule(means), as_capsule(chosen))
+        candidates.choose(
+            as_capsule(q.float() if q.itemsize == 2 else q), as_capsule(means), as_capsule(chosen)
+        )
     else:
-        with full_precision(q.device):
-            chosen = _rank_in_torch(call, candidates, blocks, means, shape[3])
+        with torch.no_grad(), full_precision(q.device):
+            fill = functools.partial(_fill_in_torch, call, candidates)
+            means, numbers = (kept or BlockMeans()).updated(candidates, first_new, k, call.dtype, fill)
+            chosen = _rank_in_torch(call, candidates, numbers, means, shape[3])
     if with_fixed:
-        fixed = fixed_blocks(call, tokens)[:, :, None].expand(batch, -1, heads, -1)
+        fixed = fixed_blocks(call, tokens)[:, None].expand(-1, heads, -1, -1)
         chosen = torch.cat([fixed, chosen], 3)
     return chosen
 
 
 def _fill_natively(
-    call: Call, candidates: native.Candidates, _: object, means: Tensor, is_missing: NDArray[np.bool_]
+    k: Tensor, candidates: native.Candidates, means: Tensor, is_missing: NDArray[np.bool_]
 ) -> None:
-    candidates.write_means(as_capsule(call.k), is_missing.__dlpack__(), as_capsule(means))
+    candidates.write_means(as_capsule(k), is_missing.__dlpack__(), as_capsule(means))
 
 
 def _fill_in_torch(
-    call: Call,
-    candidates: native.Candidates,
-    blocks: NDArray[np.int64],
-    means: Tensor,
-    is_missing: NDArray[np.bool_],
+    call: Call, candidates: native.Candidates, means: Tensor, is_missing: NDArray[np.bool_]
 ) -> None:
     """Gathers and sums, since adding by index has no fixed order on a GPU."""
     _, heads, keys, width = call.k.shape
-    pairs, most = np.argwhere(is_missing & (blocks[..., 0] >= 0)), min(call.block_size, keys)
+    pairs, most = np.argwhere(is_missing), min(call.block_size, keys)
     step = max(1, _ELEMENTS // max(most * heads * width, 1))
     for start in range(0, len(pairs), step):
         some = np.ascontiguousarray(pairs[start : start + step], np.int64)
@@ -109,8 +97,8 @@ def _rank_in_torch(
     call: Call, candidates: native.Candidates, blocks: NDArray[np.int64], means: Tensor, places: int
 ) -> Tensor:
     (batch, heads, queries, _), count = call.q.shape, blocks.shape[1]
-    chosen = call.q.new_full((batch, queries, heads, places), -1, dtype=torch.int64)
-    numbers = torch.from_numpy(blocks[:, None, None, :, 0]).to(means.device)
+    chosen = call.q.new_full((batch, heads, queries, places), -1, dtype=torch.int64)
+    numbers = torch.from_numpy(blocks[:, None, None]).to(means.device)
     step = max(1, _ELEMENTS // max(batch * heads * count, 1))
     for start in range(0, queries if count else 0, step):
         q = call.q[:, :, start : start + step].to(means.dtype)
@@ -122,7 +110,7 @@ def _rank_in_torch(
         scores = scores.where(torch.from_numpy(is_eligible).to(means.device)[:, None], -torch.inf)
         best, order = (x[..., :places] for x in scores.sort(dim=3, descending=True, stable=True))
         found = numbers.take_along_dim(order, 3).where(best != -torch.inf, -1)
-        chosen[:, start : start + step, :, : found.shape[3]] = found.transpose(1, 2)
+        chosen[:, :, start : start + step, : found.shape[3]] = found
     return chosen
 
 
@@ -130,7 +118,7 @@ def _fake(*arguments: Any) -> Tensor:
     call, (count, with_fixed) = _SIGNATURE.call(arguments), arguments[-2:]
     places = torch.library.get_ctx().new_dynamic_size() if with_fixed else _places(call, count)
     batch, heads, queries, _ = call.q.shape
-    return call.q.new_empty((batch, queries, heads, places), dtype=torch.int64)
+    return call.q.new_empty((batch, heads, queries, places), dtype=torch.int64)
 
 
 def _batched(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:

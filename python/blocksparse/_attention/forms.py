@@ -52,11 +52,12 @@ def resolved(call: Call, pattern: "Form | PatternWith") -> Call:
 
 def _with_form(call: Call, pattern: Form, means: BlockMeans | None) -> Call:
     if isinstance(pattern, TopKBlocks):
-        call = call._replace(patterns=[pattern._fixed._json])
-        if pattern.k == 0:
-            return call
-        chosen = choice.choose(call, min(pattern.block_size, FAR), min(pattern.k, FAR), means=means)
-        return call._replace(indices=chosen, block_size=min(pattern.block_size, FAR), query_block_size=1)
+        call = call._replace(patterns=[pattern._fixed._json], block_size=min(pattern.block_size, FAR))
+        return (
+            call._replace(indices=choice.choose(call, min(pattern.k, FAR), means=means))
+            if pattern.k
+            else call
+        )
     if isinstance(pattern, BlockIndices):
         return call._replace(
             indices=arguments.indices_for(pattern.indices, pattern.query_block_size, call.q),

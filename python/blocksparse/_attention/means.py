@@ -8,6 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._native import attention as native
+
+Fill = Callable[[Tensor, NDArray[np.bool_]], None]
+
 _UNKNOWN = -2
 
 
@@ -43,34 +47,33 @@ class BlockMeans:
         return twin
 
     def updated(
-        self,
-        blocks: NDArray[np.int64],
-        first_new: int,
-        like: Tensor,
-        dtype: torch.dtype,
-        fill: Callable[[Tensor, NDArray[np.bool_]], None],
-    ) -> Tensor:
-        """The means of `blocks`, for keys `like` these. `fill` writes those that it is told are missing.
+        self, candidates: native.Candidates, first_new: int, k: Tensor, dtype: torch.dtype, fill: Fill
+    ) -> tuple[Tensor, NDArray[np.int64]]:
+        """The candidates' means, and their numbers. `fill` writes the means that it is told are missing.
 
         Tokens from `first_new` on are read in any case, since a call that failed may have seen others there.
         """
-        (batch, heads, _, width), count = like.shape, blocks.shape[1]
-        means, known = self._means, self._blocks
-        kind = batch, heads, width, dtype, like.device
-        if means is None or (*means.shape[:2], means.shape[3], means.dtype, means.device) != kind:
-            means, known = None, np.empty((batch, 0, 3), np.int64)
-        shared = min(count, known.shape[1])
-        if means is None or means.shape[2] != count:
-            # An inference tensor could not be updated by a later call outside that mode.
-            with torch.inference_mode(False):
-                resized = torch.zeros((batch, heads, count, width), dtype=dtype, device=like.device)
-                if means is not None:
-                    resized[:, :, :shared] = means[:, :, :shared]
-            means = resized
-        is_missing = np.ones((batch, count), dtype=bool)
-        differs = blocks[:, :shared] != known[:, :shared]
-        is_missing[:, :shared] = differs[..., 1] | differs[..., 2] | (blocks[:, :shared, 2] >= first_new)
+        batch, heads, _, width = k.shape
+        means, blocks, shape = self._means, self._blocks, (batch, heads, candidates.count(), width)
+        if means is None or means.shape != shape or means.dtype != dtype or means.device != k.device:
+            means, blocks = self._resized(shape, dtype, k.device)
+        is_missing = np.empty(blocks.shape[:2], dtype=bool)
         self._means = None
+        candidates.update_blocks(blocks.__dlpack__(), is_missing.__dlpack__(), first_new)
         fill(means, is_missing)
-        self._blocks, self._means = blocks, means
-        return means
+        self._means, self._blocks = means, blocks
+        return means, blocks[..., 0]
+
+    def _resized(
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, NDArray[np.int64]]:
+        (batch, heads, count, width), old = shape, self._means
+        blocks = np.full((batch, count, 3), _UNKNOWN, np.int64)
+        # An inference tensor could not be updated by a later call outside that mode.
+        with torch.inference_mode(False):
+            means = torch.zeros(shape, dtype=dtype, device=device)
+            kind = batch, heads, width, dtype, device
+            if old is not None and (*old.shape[:2], old.shape[3], old.dtype, old.device) == kind:
+                shared = min(count, old.shape[2])
+                means[:, :, :shared], blocks[:, :shared] = old[:, :, :shared], self._blocks[:, :shared]
+        return means, blocks

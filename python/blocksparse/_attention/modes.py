@@ -56,6 +56,28 @@ def is_traced(tensors: Sequence[Any]) -> bool:
     )
 
 
+def are_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether these are ordinary CPU tensors, with no gradient to find and nothing else going on around them."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(q) is type(k) is type(v) is Tensor
+        and q.is_cpu
+        and not (
+            ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+            or q.is_neg()
+            or k.is_neg()
+            or v.is_neg()
+            or torch._C._is_any_autocast_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+            or torch._C._len_torch_dispatch_stack()
+            or torch.overrides.has_torch_function_unary(q)
+            or torch._is_functional_tensor(q)
+            or _is_jit_tracing()
+        )
+    )
+
+
 def why_backward_needs_torch(grad_out: Tensor) -> str | None:
     if torch.is_grad_enabled():
         return "create_graph=True asks for a gradient that can be differentiated again"

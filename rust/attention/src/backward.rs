@@ -15,9 +15,10 @@ use blocksparse_simd::{
     AlignedVec, Executor, Matrix, MatrixMut, Real, Write, copy_matrix, dispatch, for_each, memory,
 };
 
+use crate::ahead::Ahead;
 use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::keys::{Fetcher, scaled};
-use crate::products::{RowsMut, add_transposed, multiply};
+use crate::products::{RowsMut, multiply};
 use crate::rows::{TileTarget, add, dot, scale_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::{Scorer, TileRows};
@@ -168,7 +169,14 @@ impl<'a, T: Real> Worker<'a, T> {
         targets: &mut Targets<'_, T>,
     ) {
         self.pulls.reuse(job.rows.len());
-        job.tiles().for_each(|tile| self.differentiate(problem, saved, &tile, targets));
+        let (mut tiles, mut starts) = (job.tiles().peekable(), [[0; TILE_QUERIES]; 2]);
+        while let Some(tile) = tiles.next() {
+            let [of_q, of_grad] = &mut starts;
+            let next = tiles.peek().and_then(|next| {
+                Some([next.ahead_in(&problem.q, of_q)?, next.ahead_in(&saved.grad_out, of_grad)?])
+            });
+            self.differentiate(problem, saved, &tile, targets, next.as_ref().map_or(&[], |lists| lists));
+        }
         if let Some(rest) = &mut targets.alibi {
             take(rest, job.rows.len());
         }
@@ -192,8 +200,8 @@ impl<'a, T: Real> Worker<'a, T> {
             (scale[lane], inverse[lane], shift[lane]) =
                 (problem.scale, saved.total[row].recip(), saved.shift[row]);
         }
-        self.scorer.load(problem, tile, &scale);
-        self.grads.load(tile, &saved.grad_out, &inverse);
+        self.scorer.load(problem, tile, &scale, false);
+        self.grads.load(tile, &saved.grad_out, &inverse, false);
         if problem.normalize != Normalize::None {
             let (width, is_first) = (problem.v.shape()[3], tile.adjacent_places().is_some());
             dispatch!(simd => for (lane, row) in seeing {
@@ -214,6 +222,7 @@ impl<'a, T: Real> Worker<'a, T> {
         saved: &Saved<'_, T>,
         tile: &Tile<'_>,
         targets: &mut Targets<'_, T>,
+        mut next: &[Ahead<'_, T>],
     ) {
         let [shift, pull] = self.load(problem, saved, tile);
         let Self { scorer, grads, visible, chunk, keys, values, by_lane, patience, .. } = self;
@@ -257,12 +266,7 @@ impl<'a, T: Real> Worker<'a, T> {
                 softcap::differentiate(chunk, &mut grads.products, slopes);
             }
             if let Some(sums) = &mut grad_q {
-                add_transposed(
-                    grads.products.set,
-                    grads.products.by_lane(chunk),
-                    keys,
-                    sums.rows(&chunk.lanes),
-                );
+                sums.add(chunk, &grads.products, keys, std::mem::take(&mut next));
             }
             if let Some(share) = &mut targets.k {
                 add_to_keys(

@@ -14,42 +14,64 @@ pub const CHUNK_KEYS: usize = 96;
 pub const PANEL: usize = 16;
 
 /// With fewer keys than this, a chunk takes on more lanes instead of ending.
-const LEAST_KEYS: usize = 16;
+pub const LEAST_KEYS: usize = 16;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Chunk {
     /// The key slots, which are the chunk's rows in order.
     pub runs: Vec<Range<usize>>,
     pub len: usize,
     /// The lanes that may see these keys; it starts at a panel. Near the diagonal this leaves out most masked scores.
     pub lanes: Range<usize>,
-    /// Which lanes see which *rows*. Once the chunk is handed out, rows that all of `lanes` see are left out.
-    pub masks: Vec<Span>,
+    /// For each row, the lanes that see it.
+    pub seers: [u64; CHUNK_KEYS],
+    /// Those of `lanes` from which some row is hidden.
+    pub hidden: u64,
+}
+
+impl Default for Chunk {
+    fn default() -> Self {
+        Self { runs: Vec::new(), len: 0, lanes: 0..0, seers: [0; CHUNK_KEYS], hidden: 0 }
+    }
 }
 
 impl Chunk {
     /// Calls `visit` with each chunk of the spans that a tile sees.
-    pub fn for_each(&mut self, spans: &[Span], tile: &Tile<'_>, mut visit: impl FnMut(&Self)) {
+    pub fn for_each(&mut self, mut spans: &[Span], tile: &Tile<'_>, mut visit: impl FnMut(&Self)) {
         // A listed query's chunks must not depend on which others list the same block.
-        let (tile_lanes, follows_lanes) = (tile.len(), tile.adjacent_places().is_some());
-        for span in spans {
-            let hull = lane_hull(span.lanes);
-            let lanes = hull.start / PANEL * PANEL..tile_lanes.min(hull.end.next_multiple_of(PANEL));
-            if follows_lanes && lanes != self.lanes && self.len >= LEAST_KEYS {
-                self.finish(&mut visit);
-            }
-            let mut keys = span.keys.clone();
-            while !keys.is_empty() {
-                let end = keys.end.min(keys.start + CHUNK_KEYS - self.len);
-                self.push(keys.start..end, span.lanes, &lanes);
-                keys.start = end;
-                if self.len == CHUNK_KEYS {
-                    self.finish(&mut visit);
+        let (tile_lanes, follows_lanes) =
+            (tile.len(), tile.adjacent_places().is_some() && tile.len() > PANEL);
+        let mut first = 0;
+        while let Some(mut span) = spans.first() {
+            let (mut len, mut run, mut by_some, mut by_all) = (0, 0..0, 0, u64::MAX);
+            self.runs.clear();
+            loop {
+                first = first.max(span.keys.start);
+                let taken = (span.keys.end - first).min(CHUNK_KEYS - len);
+                if run.end != first {
+                    self.runs.extend(Some(run).filter(|run| !run.is_empty()));
+                    run = first..first;
                 }
+                match &mut self.seers[len..len + taken] {
+                    [only] => *only = span.lanes,
+                    several => several.fill(span.lanes),
+                }
+                (len, first, run.end) = (len + taken, first + taken, first + taken);
+                (by_some, by_all) = (by_some | span.lanes, by_all & span.lanes);
+                if first == span.keys.end {
+                    spans = &spans[1..];
+                }
+                let fits = |next: &&Span| {
+                    !follows_lanes || len < LEAST_KEYS || panels(next.lanes) == panels(by_some)
+                };
+                let Some(next) = spans.first().filter(|_| len < CHUNK_KEYS).filter(fits) else { break };
+                span = next;
             }
-        }
-        if self.len > 0 {
-            self.finish(&mut visit);
+            self.runs.push(run);
+            let lanes = panels(by_some);
+            (self.len, self.lanes) = (len, lanes.start..lanes.end.min(tile_lanes));
+            self.hidden = lane_mask(self.lanes.clone()) & !by_all;
+            visit(self);
         }
     }
 
@@ -70,28 +92,11 @@ impl Chunk {
     pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.runs.iter().cloned().flatten()
     }
+}
 
-    #[inline]
-    fn push(&mut self, keys: Range<usize>, mask: u64, lanes: &Range<usize>) {
-        if self.len == 0 {
-            self.lanes = lanes.clone();
-        }
-        self.lanes = self.lanes.start.min(lanes.start)..self.lanes.end.max(lanes.end);
-        self.masks.push(Span { keys: self.len..self.len + keys.len(), lanes: mask });
-        self.len += keys.len();
-        match self.runs.last_mut() {
-            Some(last) if last.end == keys.start => last.end = keys.end,
-            _ => self.runs.push(keys),
-        }
-    }
-
-    #[inline]
-    fn finish(&mut self, visit: &mut impl FnMut(&Self)) {
-        let all = lane_mask(self.lanes.clone());
-        self.masks.retain(|span| span.lanes != all);
-        visit(self);
-        self.runs.clear();
-        self.masks.clear();
-        self.len = 0;
-    }
+/// The whole panels that hold a mask.
+#[inline]
+pub fn panels(mask: u64) -> Range<usize> {
+    let hull = lane_hull(mask);
+    hull.start / PANEL * PANEL..hull.end.next_multiple_of(PANEL)
 }

@@ -5,12 +5,13 @@
 
 use blocksparse_simd::{Executor, Real, dispatch, for_each};
 
+use crate::ahead::Ahead;
 use crate::chunk::Chunk;
 use crate::keys::Fetcher;
-use crate::products::add_transposed;
 use crate::rows::{TileTarget, divide_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::Scorer;
+use crate::scores::PerLane;
 use crate::span::lanes_of;
 use crate::visible::Visible;
 use crate::{Normalize, Problem, TILE_QUERIES};
@@ -62,6 +63,8 @@ struct Worker<'a, T> {
     visible: Visible,
     chunk: Chunk,
     fetcher: Fetcher<T>,
+    /// The tile's shifts and totals, and the factors by which its sums shrink when a shift moves.
+    per_lane: [PerLane<T>; 3],
     patience: Patience<'a>,
 }
 
@@ -73,6 +76,7 @@ impl<'a, T: Real> Worker<'a, T> {
             visible,
             chunk,
             fetcher: Fetcher::new(),
+            per_lane: [[T::ZERO; TILE_QUERIES]; 3],
             patience: Patience::new(executor),
         }
     }
@@ -81,7 +85,11 @@ impl<'a, T: Real> Worker<'a, T> {
         // The least finite shift, not minus infinity, so that a masked score less the shift is never NaN.
         outputs.shift.fill(T::min_value());
         outputs.total.fill(T::ZERO);
-        job.tiles().for_each(|tile| self.attend(problem, &tile, &mut outputs));
+        let (mut tiles, mut starts) = (job.tiles().peekable(), [0; TILE_QUERIES]);
+        while let Some(tile) = tiles.next() {
+            let next = tiles.peek().and_then(|next| next.ahead_in(&problem.q, &mut starts));
+            self.attend(problem, &tile, &mut outputs, next.as_slice());
+        }
         if problem.normalize != Normalize::Softmax {
             let least = if problem.normalize == Normalize::L1 { T::from_f64(L1_EPSILON) } else { T::ONE };
             let seeing =
@@ -91,20 +99,22 @@ impl<'a, T: Real> Worker<'a, T> {
         dispatch!(_simd => divide_rows(outputs.out, outputs.total));
     }
 
-    fn attend(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, outputs: &mut Outputs<'_, T>) {
-        let Self { scorer, visible, chunk, fetcher, patience } = self;
+    fn attend(
+        &mut self,
+        problem: &Problem<'_, T>,
+        tile: &Tile<'_>,
+        outputs: &mut Outputs<'_, T>,
+        mut next: &[Ahead<'_, T>],
+    ) {
+        let Self { scorer, visible, chunk, fetcher, per_lane: [shift, total, factors], patience } = self;
         let Problem { k, v, normalize, .. } = problem;
         let (width, spans) = (v.shape()[3], visible.spans(problem, tile));
         let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
-        let (mut shift, mut total) = ([T::min_value(); TILE_QUERIES], [T::ZERO; TILE_QUERIES]);
         for lane in 0..tile.len() {
             (shift[lane], total[lane]) = (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]);
         }
         let mut is_first = tile.adjacent_places().is_some();
-        scorer.load(problem, tile, &[problem.scale; TILE_QUERIES]);
-        if problem.is_plain_softmax() {
-            scorer.queries.pack_if_few();
-        }
+        scorer.load(problem, tile, &[problem.scale; TILE_QUERIES], problem.is_plain_softmax());
         let mut sums = TileTarget::new(tile, outputs.out, width);
 
         chunk.for_each(spans, tile, |chunk| {
@@ -118,21 +128,18 @@ impl<'a, T: Real> Worker<'a, T> {
             let weights = &mut scorer.queries.products;
             match normalize {
                 Normalize::Softmax => {
-                    if let Some(factors) =
-                        weights.softmax(chunk, &mut shift, &mut total).filter(|_| !is_first)
-                    {
-                        sums.scale(&chunk.lanes, &factors);
+                    if weights.softmax(chunk, shift, total, factors) && !is_first {
+                        sums.scale(&chunk.lanes, factors);
                     }
                 }
-                Normalize::L1 => weights.add_magnitudes(chunk, &mut total),
+                Normalize::L1 => weights.add_magnitudes(chunk, total),
                 Normalize::None => {}
             }
             if let Some(dropout) = &problem.dropout {
                 dropout.apply(tile, chunk, weights);
             }
-            let values = fetcher.fetch(v, v_plane, &chunk.runs, chunk.reading_for_lanes());
-            add_transposed(weights.set, weights.by_lane(chunk), values, sums.rows(&chunk.lanes));
-            is_first = false;
+            sums.add(chunk, weights, fetcher.fetch(v, v_plane, &chunk.runs, chunk.reading_for_lanes()), next);
+            (is_first, next) = (false, &[]);
         });
 
         if *normalize != Normalize::Softmax {

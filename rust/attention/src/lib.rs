@@ -20,11 +20,13 @@
 //!
 //! Where each query lists its own blocks, a tile's lanes may also be queries from far apart that list the same block.
 
+mod ahead;
 mod alibi;
 mod backward;
 mod choice;
 mod chunk;
 mod documents;
+mod dots;
 mod dropout;
 mod error;
 mod exp;

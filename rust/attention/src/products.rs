@@ -6,8 +6,10 @@ use std::ops::Range;
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{InstructionSet, Real, Vector, Write, dispatch, lanes, load, splat, store};
 
+use crate::ahead::{Ahead, between};
+
 /// The most lanes in a vector.
-const MOST_LANES: usize = 16;
+pub const MOST_LANES: usize = 16;
 
 /// A deeper product is cut up, so that its right operand stays in the L1 cache.
 const DEPTH: usize = 128;
@@ -54,14 +56,15 @@ pub fn multiply<T: Real>(
     }
 }
 
-/// `c += aᵀ · b`. The rows of `b` are padded to whole vectors.
+/// `c += aᵀ · b`. The rows of `b` are padded to whole vectors. Those of `ahead` are prefetched meanwhile.
 pub fn add_transposed<T: Real>(
     set: InstructionSet,
     a: Strided<'_, T>,
     b: Rows<'_, T>,
     mut c: RowsMut<'_, T>,
+    ahead: &[Ahead<'_, T>],
 ) {
-    dispatch!(set, simd => cover(simd, &Transposed { a, b }, &mut c, Write::Accumulate));
+    dispatch!(set, simd => cover(simd, &Transposed { a, b, ahead }, &mut c, Write::Accumulate));
 }
 
 trait Product<T: Real> {
@@ -114,9 +117,65 @@ impl<T: Real> Product<T> for Plain<'_, T> {
     }
 }
 
+/// `c = a · b` for one vector of `f32` columns, and an even depth.
+///
+/// With a single vector, each multiply-add would need a load of its own. So two adjacent elements of `a` are broadcast
+/// as one `f64`, against a `b` whose rows are interleaved in pairs, and neighbouring lanes are added at the end.
+pub fn multiply_paired<T: Real>(set: InstructionSet, a: Rows<'_, T>, b: &[T], mut c: RowsMut<'_, T>) {
+    dispatch!(set, simd => if has_32_registers::<T, _>(simd) {
+        strip::<T, _, 8, 1>(simd, &Paired { a, b }, &mut c, Write::Overwrite, 0)
+    } else {
+        strip::<T, _, 6, 1>(simd, &Paired { a, b }, &mut c, Write::Overwrite, 0)
+    });
+}
+
+#[inline(always)]
+fn has_32_registers<T: Real, S: Simd>(_: S) -> bool {
+    lanes::<T, S>() * size_of::<T>() == 64 || cfg!(target_arch = "aarch64")
+}
+
+struct Paired<'a, T> {
+    a: Rows<'a, T>,
+    b: &'a [T],
+}
+
+#[allow(clippy::needless_range_loop)]
+impl<T: Real> Product<T> for Paired<'_, T> {
+    #[inline(always)]
+    fn tile<S: Simd, const M: usize, const N: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        _: usize,
+    ) -> [[Vector<T, S>; N]; M] {
+        let lanes = lanes::<T, S>();
+        let pairs = self.b.len() / (2 * lanes);
+        let mut a: [&[[u8; 8]]; M] = [&[]; M];
+        for i in 0..M {
+            let bytes = bytemuck::cast_slice(&self.a.data[self.a.starts[row + i]..][..2 * pairs]);
+            a[i] = &bytes.as_chunks().0[..pairs];
+        }
+        let mut sums = [[splat(simd, T::ZERO); 2]; M];
+        for (k, b) in (0..pairs).zip(self.b.chunks_exact(2 * lanes)) {
+            let halves = [load(simd, b), load(simd, &b[lanes..])];
+            for i in 0..M {
+                let pair = T::from_words::<S>(f64::to_words::<S>(splat(simd, f64::from_ne_bytes(a[i][k]))));
+                sums[i] = [pair.mul_add(halves[0], sums[i][0]), pair.mul_add(halves[1], sums[i][1])];
+            }
+        }
+        let mut totals = [[splat(simd, T::ZERO); N]; M];
+        for i in 0..M {
+            let (even, odd) = sums[i][0].deinterleave(sums[i][1]);
+            totals[i][0] = even + odd;
+        }
+        totals
+    }
+}
+
 struct Transposed<'a, T> {
     a: Strided<'a, T>,
     b: Rows<'a, T>,
+    ahead: &'a [Ahead<'a, T>],
 }
 
 impl<T: Real> Product<T> for Transposed<'_, T> {
@@ -132,12 +191,15 @@ impl<T: Real> Product<T> for Transposed<'_, T> {
         let mut sums = [[splat(simd, T::ZERO); N]; M];
         let (a, b) = (&self.a.data[row..][..(self.b.starts.len() - 1) * stride + M], &self.b.data[col..]);
         let last_start = b.len().checked_sub(len).expect("a row holds whole vectors");
-        for (k, &start) in self.b.starts.iter().enumerate() {
-            assert!(start <= last_start);
-            // SAFETY: `a` was cut to hold a row for each start, and this start was just checked.
-            let (a, b) =
-                unsafe { (a.get_unchecked(k * stride..k * stride + M), b.get_unchecked(start..start + len)) };
-            add_outer(simd, &mut sums, a, b);
+        for steps in between(if col == 0 { self.ahead } else { &[] }, row..row + M, self.b.starts.len()) {
+            for (k, &start) in steps.clone().zip(&self.b.starts[steps]) {
+                assert!(start <= last_start);
+                // SAFETY: `a` was cut to hold a row for each start, and this start was just checked.
+                let (a, b) = unsafe {
+                    (a.get_unchecked(k * stride..k * stride + M), b.get_unchecked(start..start + len))
+                };
+                add_outer(simd, &mut sums, a, b);
+            }
         }
         sums
     }
@@ -167,7 +229,7 @@ fn add_outer<T: Real, S: Simd, const M: usize, const N: usize>(
 #[inline(always)]
 fn cover<T: Real, S: Simd>(simd: S, product: &impl Product<T>, c: &mut RowsMut<'_, T>, write: Write) {
     let lanes = lanes::<T, S>();
-    let has_32_registers = lanes * size_of::<T>() == 64 || cfg!(target_arch = "aarch64");
+    let has_32_registers = has_32_registers::<T, S>(simd);
     let mut col = 0;
     while col < c.width {
         col += lanes
@@ -261,71 +323,6 @@ fn put_edge<T: Real>(
         for (to, sums) in data[start + cols.start..start + cols.end].chunks_mut(lanes).zip(&mut vectors) {
             for (to, &sum) in to.iter_mut().zip(sums) {
                 *to = if write == Write::Accumulate { *to + sum } else { sum };
-            }
-        }
-    }
-}
-
-/// `c[i * stride + j] = a[i] · b[j]`, with the depth in the lanes, for a `b` of one, two or four rows. Both have rows
-/// of `b.stride` elements, padded with zeros to whole vectors. `c` must have room for a vector past its last row.
-pub fn dots<T: Real>(set: InstructionSet, a: Rows<'_, T>, b: Strided<'_, T>, c: &mut [T], stride: usize) {
-    dispatch!(set, simd => match b.count {
-        1 => dots_with::<T, _, 1>(simd, a, b, c, stride),
-        2 => dots_with::<T, _, 2>(simd, a, b, c, stride),
-        _ => dots_with::<T, _, 4>(simd, a, b, c, stride),
-    });
-}
-
-/// A vector's worth of dot products at a time, so that their lanes can be summed together.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-fn dots_with<T: Real, S: Simd, const N: usize>(
-    simd: S,
-    a: Rows<'_, T>,
-    b: Strided<'_, T>,
-    c: &mut [T],
-    stride: usize,
-) {
-    let (lanes, depth) = (lanes::<T, S>(), b.stride);
-    assert!(b.count == N && N <= lanes);
-    let (height, b) = (lanes / N, &b.data[..N * depth]);
-    for (group, starts) in a.starts.chunks(height).enumerate() {
-        let mut sums = [splat(simd, T::ZERO); MOST_LANES];
-        // Up to four rows at a time keep the pointers in registers. A short group repeats its last row.
-        let together = height.min(4);
-        for first in (0..height / together).map(|index| index * together) {
-            let mut rows = [&a.data[..0]; 4];
-            for i in 0..together {
-                rows[i] = &a.data[starts[(first + i).min(starts.len() - 1)]..][..depth];
-            }
-            let mut held = [[splat(simd, T::ZERO); N]; 4];
-            let mut k = 0;
-            while k + lanes <= depth {
-                for j in 0..N {
-                    let y = load(simd, &b[j * depth..][..depth][k..k + lanes]);
-                    for i in 0..together {
-                        held[i][j] = load(simd, &rows[i][k..k + lanes]).mul_add(y, held[i][j]);
-                    }
-                }
-                k += lanes;
-            }
-            for index in 0..together * N {
-                sums[first * N + index] = held[index / N][index % N];
-            }
-        }
-        // Each round adds neighbouring lanes, and so packs two vectors into one.
-        for round in 1..=lanes.ilog2() {
-            for index in 0..lanes >> round {
-                let (even, odd) = sums[2 * index].deinterleave(sums[2 * index + 1]);
-                sums[index] = even + odd;
-            }
-        }
-        let to = &mut c[group * height * stride..];
-        if stride == N {
-            store::<T, S>(sums[0], to);
-        } else {
-            for (i, sums) in sums[0].as_slice().chunks_exact(N).take(starts.len()).enumerate() {
-                to[i * stride..][..N].copy_from_slice(sums);
             }
         }
     }

@@ -6,8 +6,11 @@ use blocksparse_simd::prelude::*;
 use blocksparse_simd::{Real, dispatch, lanes, load, splat, store};
 
 use crate::TILE_QUERIES;
-use crate::products::RowsMut;
+use crate::ahead::Ahead;
+use crate::chunk::Chunk;
+use crate::products::{Rows, RowsMut, add_transposed};
 use crate::schedule::Tile;
+use crate::scores::Scores;
 
 /// Multiplies each of `factors.len()` equal rows by its factor. A factor of 0 gives zeros, even for NaN.
 #[inline(always)]
@@ -96,8 +99,11 @@ impl<'a, T: Real> TileTarget<'a, T> {
         Self { data, starts, width }
     }
 
-    pub fn rows(&mut self, lanes: &Range<usize>) -> RowsMut<'_, T> {
-        RowsMut { data: self.data, starts: &self.starts[lanes.clone()], width: self.width }
+    /// Adds each lane's sum of `rows`, weighted by its scores. `next` are rows that the next tile will load.
+    pub fn add(&mut self, chunk: &Chunk, scores: &Scores<T>, rows: Rows<'_, T>, next: &[Ahead<'_, T>]) {
+        let target =
+            RowsMut { data: self.data, starts: &self.starts[chunk.lanes.clone()], width: self.width };
+        add_transposed(scores.set, scores.by_lane(chunk), rows, target, next);
     }
 
     pub fn scale(&mut self, lanes: &Range<usize>, factors: &[T]) {

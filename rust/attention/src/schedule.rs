@@ -5,10 +5,16 @@ use std::ops::Range;
 use blocksparse_simd::memory::Grow;
 use blocksparse_simd::{Executor, Matrix, Real};
 
+use crate::ahead::Ahead;
+use crate::products::Rows;
 use crate::{Band, Plan, Problem, Queries, Sequence, Span, TILE_QUERIES, Tensor};
 
 /// Less work than this, in multiply-adds, is done sooner than a second thread wakes.
 const LEAST_PART: f64 = 3e5;
+
+/// A thread gets several parts only if they are this large. With one, it meets the same keys call after call, and
+/// finds them in its own cache.
+const SPARE_PART: f64 = 2e6;
 
 /// A band of one head. It fills adjacent rows of the result, which is `[batch, head, query]` flattened.
 #[derive(Clone, Debug)]
@@ -82,6 +88,21 @@ impl Tile<'_> {
         matches!(self.queries, Queries::Adjacent { .. }).then(|| self.place(0)..self.place(0) + self.len())
     }
 
+    /// The rows of listed queries in a tensor that is laid out like the queries.
+    pub fn ahead_in<'a, T>(
+        &self,
+        tensor: &Tensor<'a, T>,
+        starts: &'a mut [usize; TILE_QUERIES],
+    ) -> Option<Ahead<'a, T>> {
+        let Queries::Listed(queries) = self.queries else { return None };
+        let first = self.batch * tensor.strides[0] + self.head * tensor.strides[1];
+        starts.iter_mut().zip(queries).for_each(|(start, query)| *start = first + query * tensor.strides[2]);
+        Some(Ahead {
+            rows: Rows { data: tensor.data, starts: &starts[..queries.len()] },
+            width: tensor.shape[3],
+        })
+    }
+
     /// The rows of a tensor that is laid out like the queries, such that a lane's row is its place.
     pub fn rows_of<'a, T: Copy>(&self, tensor: &Tensor<'a, T>) -> Matrix<'a, T> {
         if self.heads > 1 {
@@ -131,8 +152,9 @@ fn heads_in_tile<T: Real>(problem: &Problem<'_, T>, threads: usize) -> usize {
 /// Cuts the jobs into parts of about equal cost, at most `per_thread` for each thread and none empty.
 pub fn parts<'a, 'b>(jobs: &'a [Job<'b>], executor: &dyn Executor, per_thread: usize) -> Vec<&'a [Job<'b>]> {
     let total: f64 = jobs.iter().map(|job| job.cost).sum();
-    let wanted = if executor.threads() == 1 { 1 } else { executor.threads() * per_thread };
-    let count = wanted.min((total / LEAST_PART) as usize).max(1);
+    let threads = executor.threads();
+    let each = if threads == 1 { 1 } else { per_thread.min((total / SPARE_PART) as usize / threads).max(1) };
+    let count = (threads * each).min((total / LEAST_PART) as usize).max(1);
     let (mut parts, mut start, mut done) = (Vec::with_capacity(count), 0, 0.0);
     for (index, job) in jobs.iter().enumerate() {
         let boundary = total * (parts.len() + 1) as f64 / count as f64;

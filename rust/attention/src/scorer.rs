@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use blocksparse_simd::{AlignedVec, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::chunk::Chunk;
 use crate::keys::Reading;
 use crate::products::{Rows, Strided};
 use crate::rows::copy_scaled;
 use crate::schedule::Tile;
-use crate::scores::{PerLane, Scores};
+use crate::scores::{PerLane, Right, Scores};
 use crate::{Normalize, Problem, TILE_QUERIES, Tensor, alibi, softcap};
 
 /// Up to this many lanes, a dot product for each beats a product that fills whole vectors.
@@ -39,15 +40,32 @@ fn copy_lanes<T: Real, S: Simd>(
     }
 }
 
+#[inline(always)]
+fn transpose<T: Real, S: Simd>(simd: S, from: &[T], [rows, cols]: [usize; 2], to: &mut [T]) {
+    copy_matrix(
+        simd,
+        Matrix::row_major(from, [rows, cols]).transposed(),
+        MatrixMut::row_major(to, [cols, rows]),
+    );
+}
+
+/// Which kind of [`Right`] a tile makes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Rows,
+    Paired,
+    Columns,
+}
+
 /// A tile's rows of the queries or of the result's gradient, and their products with a chunk's keys or values.
 pub struct TileRows<T> {
     /// Padded with zeros, to whole vectors in both directions.
     rows: AlignedVec<T>,
     width: usize,
     stride: usize,
-    /// The lanes with their padding, and whether they are few enough for dot products.
+    /// With their padding.
     lanes: usize,
-    is_few: bool,
+    form: Form,
     transposed: AlignedVec<T>,
     pub products: Scores<T>,
 }
@@ -55,34 +73,42 @@ pub struct TileRows<T> {
 impl<T: Real> TileRows<T> {
     pub fn new() -> Self {
         let [rows, transposed] = Default::default();
-        Self { rows, width: 0, stride: 0, lanes: 0, is_few: false, transposed, products: Scores::new() }
+        Self { rows, width: 0, stride: 0, lanes: 0, form: Form::Columns, transposed, products: Scores::new() }
     }
 
     /// Copies the tile's rows of `source`, each times its factor. A factor of 0 gives zeros, even for NaN.
-    pub fn load(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>) {
+    /// For `may_pack`, see [`Scores::start_packed_tile`].
+    pub fn load(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>, may_pack: bool) {
         let (len, width, vector) = (tile.len(), source.shape[3], self.products.vector);
-        // A listed query's result must not depend on how many others list the same block.
-        self.is_few = len <= FEW_LANES.min(vector) && tile.adjacent_places().is_some();
-        let lanes = if self.is_few { len.next_power_of_two() } else { len.next_multiple_of(vector) };
+        self.form = match len {
+            // A listed query's result must not depend on how many others list the same block.
+            _ if tile.adjacent_places().is_none() => Form::Columns,
+            ..=FEW_LANES if len <= vector => Form::Rows,
+            _ if len <= vector && size_of::<T>() == 4 && width.is_multiple_of(2) => Form::Paired,
+            _ => Form::Columns,
+        };
+        let lanes =
+            if self.form == Form::Rows { len.next_power_of_two() } else { len.next_multiple_of(vector) };
         let stride = width.next_multiple_of(vector);
         (self.width, self.stride, self.lanes) = (width, stride, lanes);
-        self.products.start_tile(len);
+        if may_pack && self.form == Form::Rows {
+            self.products.start_packed_tile(lanes);
+        } else {
+            self.products.start_tile(len);
+        }
         let rows = self.rows.reuse(lanes * stride);
         rows[if stride == width { len * stride } else { 0 }..].fill(T::ZERO);
         dispatch!(self.products.set, simd => {
             copy_lanes(simd, tile, tile.rows_of(source), 0..len, factors, rows, stride);
-            if !self.is_few {
-                let target = MatrixMut::row_major(self.transposed.reuse(stride * lanes), [stride, lanes]);
-                copy_matrix(simd, Matrix::row_major(rows, [lanes, stride]).transposed(), target);
+            match self.form {
+                Form::Rows => {}
+                Form::Paired => {
+                    let pairs = cast_slice_mut(self.transposed.reuse(stride * lanes));
+                    transpose::<f64, _>(simd, cast_slice(rows), [lanes, stride / 2], pairs);
+                }
+                Form::Columns => transpose(simd, rows, [lanes, stride], self.transposed.reuse(stride * lanes)),
             }
         });
-    }
-
-    /// Lets few lanes share a vector of products. See [`Scores::start_packed_tile`].
-    pub fn pack_if_few(&mut self) {
-        if self.is_few {
-            self.products.start_packed_tile(self.lanes);
-        }
     }
 
     pub fn row(&self, lane: usize) -> &[T] {
@@ -100,20 +126,19 @@ impl<T: Real> TileRows<T> {
 
     /// How [`Self::multiply`] reads the keys.
     pub fn reading(&self) -> Reading {
-        if self.is_few { Reading::Vectors } else { Reading::Elements }
+        if self.form == Form::Rows { Reading::Vectors } else { Reading::Elements }
     }
 
     /// Fills `products` with `keys` times the transposed rows.
     pub fn multiply(&mut self, keys: Rows<'_, T>, chunk: &Chunk) {
-        if self.is_few {
-            self.products.dot(keys, Strided { data: &self.rows, count: self.lanes, stride: self.stride });
-        } else {
-            self.products.multiply(
-                chunk,
-                keys,
-                Strided { data: &self.transposed, count: self.width, stride: self.lanes },
-            );
-        }
+        let right = match self.form {
+            Form::Rows => Right::Rows(Strided { data: &self.rows, count: self.lanes, stride: self.stride }),
+            Form::Paired => Right::Paired(&self.transposed[..self.width * self.lanes]),
+            Form::Columns => {
+                Right::Columns(Strided { data: &self.transposed, count: self.width, stride: self.lanes })
+            }
+        };
+        self.products.multiply(chunk, keys, right);
     }
 }
 
@@ -138,8 +163,8 @@ impl<T: Real> Scorer<T> {
     }
 
     /// Starts a tile, with a factor for each query.
-    pub fn load(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, factors: &PerLane<T>) {
-        self.queries.load(tile, &problem.q, factors);
+    pub fn load(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, factors: &PerLane<T>, may_pack: bool) {
+        self.queries.load(tile, &problem.q, factors, may_pack);
         self.slopes.iter_mut().for_each(|slopes| slopes.start_tile(tile.len()));
     }
 

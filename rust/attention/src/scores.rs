@@ -8,6 +8,7 @@ use blocksparse_simd::{
 };
 
 use crate::chunk::{CHUNK_KEYS, Chunk};
+use crate::dots::dots;
 use crate::exp::exp;
 use crate::keys::scaled;
 use crate::products::{self, Rows, RowsMut, Strided};
@@ -20,6 +21,13 @@ pub type PerLane<T> = [T; TILE_QUERIES];
 /// A softmax's shift follows the largest score only once that is this far ahead. Weights then stay below e^4, and
 /// the sums made so far are seldom rescaled.
 const SLACK: f64 = 4.0;
+
+/// A tile's lanes as the right operand of a product, in the form that suits their number.
+pub enum Right<'a, T> {
+    Rows(Strided<'a, T>),
+    Paired(&'a [T]),
+    Columns(Strided<'a, T>),
+}
 
 /// The passes work on whole vectors. Lanes past the tile's last hold arbitrary numbers, which nothing reads back.
 pub struct Scores<T> {
@@ -84,21 +92,19 @@ impl<T: Real> Scores<T> {
         Strided { data: &self.data[chunk.lanes.start..], count: chunk.len, stride: self.stride }
     }
 
-    /// Fills the chunk's rows with the products of `keys` and the columns of `transposed`, one for each lane.
-    pub fn multiply(&mut self, chunk: &Chunk, keys: Rows<'_, T>, transposed: Strided<'_, T>) {
-        let lanes = self.whole_vectors(chunk);
-        let target = RowsMut {
-            data: &mut self.data[lanes.start..],
-            starts: &self.starts[..chunk.len],
-            width: lanes.len(),
-        };
-        let right = Strided { data: transposed.data.get(lanes.start..).unwrap_or_default(), ..transposed };
-        products::multiply(self.set, keys, right, target, Write::Overwrite);
-    }
-
-    /// Likewise with a few `rows`.
-    pub fn dot(&mut self, keys: Rows<'_, T>, rows: Strided<'_, T>) {
-        products::dots(self.set, keys, rows, &mut self.data, self.stride);
+    /// Fills the chunk's rows with the products of `keys` and each lane.
+    pub fn multiply(&mut self, chunk: &Chunk, keys: Rows<'_, T>, right: Right<'_, T>) {
+        let (set, lanes) = (self.set, self.whole_vectors(chunk));
+        let (data, starts) = (&mut self.data[lanes.start..], &self.starts[..chunk.len]);
+        let target = RowsMut { data, starts, width: lanes.len() };
+        match right {
+            Right::Rows(rows) => dots(set, keys, rows, target.data, self.stride),
+            Right::Paired(columns) => products::multiply_paired(set, keys, columns, target),
+            Right::Columns(columns) => {
+                let data = columns.data.get(lanes.start..).unwrap_or_default();
+                products::multiply(set, keys, Strided { data, ..columns }, target, Write::Overwrite);
+            }
+        }
     }
 
     #[inline(always)]
@@ -111,41 +117,41 @@ impl<T: Real> Scores<T> {
 
     /// Sets the entries that their lane does not see to `value`.
     pub fn mask(&mut self, chunk: &Chunk, value: T) {
-        if !chunk.masks.is_empty() {
+        if chunk.hidden != 0 {
             dispatch!(self.set, simd => self.mask_with(simd, chunk, value));
         }
     }
 
     #[inline(always)]
     fn mask_with<S: Simd>(&mut self, simd: S, chunk: &Chunk, value: T) {
-        let (all, vector) = (lane_mask(chunk.lanes.clone()), lane_mask(0..lanes::<T, S>()));
-        for span in &chunk.masks {
-            let mut hidden = all & !span.lanes;
-            while hidden != 0 {
-                let lane = hidden.trailing_zeros() as usize & !(lanes::<T, S>() - 1);
+        let (all, vector, stride) =
+            (lane_mask(chunk.lanes.clone()), lane_mask(0..lanes::<T, S>()), self.stride);
+        let (data, value) = (&mut *self.data, splat(simd, value));
+        for lane in
+            chunk.lanes.clone().step_by(lanes::<T, S>()).filter(|lane| chunk.hidden >> lane & vector != 0)
+        {
+            for (row, seers) in chunk.seers[..chunk.len].iter().enumerate() {
                 let hides =
-                    <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (hidden >> lane) & vector);
-                for row in span.keys.clone() {
-                    let scores = &mut self.data[row * self.stride + lane..];
-                    store::<T, S>(hides.select(splat(simd, value), load(simd, scores)), scores);
-                }
-                hidden &= !(vector << lane);
+                    <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (all & !seers) >> lane & vector);
+                let scores = &mut data[row * stride + lane..];
+                store::<T, S>(hides.select(value, load(simd, scores)), scores);
             }
         }
     }
 
-    /// One step of the online softmax: scores become `exp(score - shift)` and are added to `total`. Returns the
-    /// factors by which earlier sums must shrink, if any lane's shift has moved.
+    /// One step of the online softmax: scores become `exp(score - shift)` and are added to `total`. Returns
+    /// whether any lane's shift has moved; `factors` then has those by which earlier sums must shrink.
     pub fn softmax(
         &mut self,
         chunk: &Chunk,
         shift: &mut PerLane<T>,
         total: &mut PerLane<T>,
-    ) -> Option<PerLane<T>> {
+        factors: &mut PerLane<T>,
+    ) -> bool {
         if self.stride < self.vector {
-            dispatch!(self.set, simd => self.packed_softmax(simd, chunk, shift, total))
+            dispatch!(self.set, simd => self.packed_softmax(simd, chunk, shift, total, factors))
         } else {
-            dispatch!(self.set, simd => self.softmax_with(simd, chunk, shift, total))
+            dispatch!(self.set, simd => self.softmax_with(simd, chunk, shift, total, factors))
         }
     }
 
@@ -157,7 +163,8 @@ impl<T: Real> Scores<T> {
         chunk: &Chunk,
         shifts: &mut PerLane<T>,
         totals: &mut PerLane<T>,
-    ) -> Option<PerLane<T>> {
+        factors: &mut PerLane<T>,
+    ) -> bool {
         let (vector, stride, len) = (lanes::<T, S>(), self.stride, chunk.len * self.stride);
         store::<T, S>(splat(simd, T::neg_infinity()), &mut self.data[len..]);
         let scores = &mut self.data[..len.next_multiple_of(vector)];
@@ -165,14 +172,20 @@ impl<T: Real> Scores<T> {
         for scores in scores.chunks_exact(vector) {
             largest = largest.max(load(simd, scores));
         }
-        let (mut shift, mut factors) =
-            (Vector::<T, S>::from_fn(simd, |index| shifts[index & (stride - 1)]), None);
-        if largest.simd_gt(shift + T::from_f64(SLACK)).any_true() {
-            for (index, &score) in largest.as_slice().iter().enumerate() {
-                shifts[index & (stride - 1)] = shifts[index & (stride - 1)].max(score);
-            }
+        let mut shift = Vector::<T, S>::from_fn(simd, |index| shifts[index & (stride - 1)]);
+        let has_moved = largest.simd_gt(shift + T::from_f64(SLACK)).any_true();
+        if has_moved {
+            let largest = across_keys::<T, S>(
+                largest,
+                stride,
+                #[inline(always)]
+                |a, b| a.max(b),
+            );
+            shifts[..stride]
+                .iter_mut()
+                .zip(largest.as_slice())
+                .for_each(|(shift, &score)| *shift = shift.max(score));
             let moved = Vector::<T, S>::from_fn(simd, |index| shifts[index & (stride - 1)]);
-            let factors = factors.insert([T::ONE; TILE_QUERIES]);
             store::<T, S>(exp::<T, S>(shift - moved), factors);
             totals[..stride].iter_mut().zip(factors).for_each(|(total, factor)| *total *= *factor);
             shift = moved;
@@ -183,10 +196,14 @@ impl<T: Real> Scores<T> {
             store::<T, S>(weight, scores);
             sum += weight;
         }
-        for (lane, total) in totals[..stride].iter_mut().enumerate() {
-            *total += sum.as_slice()[lane..].iter().step_by(stride).copied().sum::<T>();
-        }
-        factors
+        let sum = across_keys::<T, S>(
+            sum,
+            stride,
+            #[inline(always)]
+            |a, b| a + b,
+        );
+        totals[..stride].iter_mut().zip(sum.as_slice()).for_each(|(total, &sum)| *total += sum);
+        has_moved
     }
 
     #[inline(always)]
@@ -196,8 +213,9 @@ impl<T: Real> Scores<T> {
         chunk: &Chunk,
         shifts: &mut PerLane<T>,
         totals: &mut PerLane<T>,
-    ) -> Option<PerLane<T>> {
-        let mut factors = None;
+        factors: &mut PerLane<T>,
+    ) -> bool {
+        let mut has_moved = false;
         for lane in chunk.lanes.clone().step_by(lanes::<T, S>()) {
             let (mut shift, mut total) = (load(simd, &shifts[lane..]), load(simd, &totals[lane..]));
             // Two maxima in turn hide each other's latency. A NaN that `max` drops still reaches the total.
@@ -207,11 +225,13 @@ impl<T: Real> Scores<T> {
             }
             let largest = largest[0].max(largest[1]);
             let moves = largest.simd_gt(shift + T::from_f64(SLACK));
+            store::<T, S>(splat(simd, T::ONE), &mut factors[lane..]);
             if moves.any_true() {
+                has_moved = true;
                 let moved = moves.select(largest, shift);
                 let factor = exp::<T, S>(shift - moved);
                 (shift, total) = (moved, total * factor);
-                store::<T, S>(factor, &mut factors.get_or_insert([T::ONE; TILE_QUERIES])[lane..]);
+                store::<T, S>(factor, &mut factors[lane..]);
                 store::<T, S>(shift, &mut shifts[lane..]);
             }
             let mut sum = splat(simd, T::ZERO);
@@ -222,7 +242,7 @@ impl<T: Real> Scores<T> {
             }
             store::<T, S>(total + sum, &mut totals[lane..]);
         }
-        factors
+        has_moved
     }
 
     pub fn add_magnitudes(&mut self, chunk: &Chunk, totals: &mut PerLane<T>) {
@@ -290,4 +310,23 @@ impl<T: Real> Scores<T> {
             }
         }
     }
+}
+
+/// Combines the elements of a packed vector that belong to one lane, into its first `stride` elements.
+#[inline(always)]
+fn across_keys<T: Real, S: Simd>(
+    mut vector: Vector<T, S>,
+    stride: usize,
+    combine: impl Fn(Vector<T, S>, Vector<T, S>) -> Vector<T, S>,
+) -> Vector<T, S> {
+    // Interleaving a vector with itself sets its two halves side by side, and doubles each element.
+    let rounds = lanes::<T, S>().ilog2() - stride.ilog2();
+    for _ in 0..rounds {
+        let (low, high) = vector.interleave(vector);
+        vector = combine(low, high);
+    }
+    for _ in 0..rounds {
+        vector = vector.deinterleave(vector).0;
+    }
+    vector
 }

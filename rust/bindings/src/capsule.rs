@@ -53,6 +53,7 @@ pub struct View<'py> {
     _capsule: Bound<'py, PyCapsule>,
     data: *mut u8,
     pub dtype: DType,
+    pub axes: usize,
     pub shape: [usize; 4],
     strides: [usize; 4],
 }
@@ -88,7 +89,7 @@ impl<'py> FromPyObject<'_, 'py> for View<'py> {
             dense = dense.saturating_mul(len);
         }
         let data = header.data.cast::<u8>().wrapping_add(header.byte_offset as usize);
-        Ok(Self { dtype: header.dtype, _capsule: capsule, data, shape, strides })
+        Ok(Self { dtype: header.dtype, _capsule: capsule, data, axes: header.axes as usize, shape, strides })
     }
 }
 

@@ -16,6 +16,7 @@ thread_local!(static THREAD: ThreadId = thread::current().id());
 
 /// Torch's threads, with Python's signal handlers run now and then, which only the calling thread can do.
 struct Signals {
+    threads: usize,
     caller: ThreadId,
     /// When they last ran, and what one of them raised.
     state: Mutex<(Instant, Option<PyErr>)>,
@@ -24,7 +25,7 @@ struct Signals {
 
 impl Executor for Signals {
     fn threads(&self) -> usize {
-        executor().threads()
+        self.threads
     }
 
     fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
@@ -47,6 +48,7 @@ impl Executor for Signals {
 /// [`without_gil`] for a kernel that asks its executor whether to stop. What a signal handler raises is the result.
 pub fn interruptibly<R: Send>(py: Python<'_>, kernel: impl FnOnce(&dyn Executor) -> R + Send) -> PyResult<R> {
     let signals = Signals {
+        threads: executor().threads(),
         caller: THREAD.with(|thread| *thread),
         state: Mutex::new((Instant::now(), None)),
         raised: AtomicBool::new(false),

@@ -7,25 +7,28 @@ use std::ops::Range;
 
 use blocksparse_simd::memory::Grow;
 use blocksparse_simd::{
-    AlignedVec, Executor, InstructionSet, Matrix, MatrixMut, Packed, Real, Write, copy_matrix, dispatch,
-    for_each, matmul_packed,
+    AlignedVec, Executor, InstructionSet, Matrix, MatrixMut, Real, Write, copy_matrix, dispatch, for_each,
 };
 
 use best::Best;
 pub use candidates::{Candidates, fixed_blocks};
 
 use crate::chunk::CHUNK_KEYS;
-use crate::keys::{Fetcher, Reading};
-use crate::products::Rows;
+use crate::keys::{Fetcher, Reading, scaled};
+use crate::products::{Rows, RowsMut, Strided, multiply};
 use crate::rows::add;
 use crate::schedule::take;
+use crate::tokens::Segment;
 use crate::{Error, Keys, TILE_QUERIES, Tensor};
+
+/// Threads draw tiles in runs, about this many each.
+const TURNS_PER_THREAD: usize = 16;
 
 /// Fills `means`, `[batch, key head, candidate, width]`, at the candidates that `wanted`, `[batch, candidate]`, marks.
 pub fn find_means<T: Real>(
     candidates: &Candidates,
     k: &Keys<'_, T>,
-    wanted: Option<&[u8]>,
+    wanted: &[u8],
     means: &mut [T],
     executor: &dyn Executor,
 ) {
@@ -35,7 +38,7 @@ pub fn find_means<T: Real>(
     for_each(executor, planes, state, |(fetcher, partial), (plane, means)| {
         let (batch, row) = (plane / heads, candidates.row(plane / heads));
         for (index, (block, mean)) in row.blocks.iter().zip(means.chunks_exact_mut(width)).enumerate() {
-            if wanted.is_some_and(|wanted| wanted[batch * count + index] == 0) {
+            if wanted[batch * count + index] == 0 {
                 continue;
             }
             executor.stop_if_interrupted();
@@ -69,7 +72,7 @@ fn add_rows<T: Real>(rows: Rows<'_, T>, sums: &mut [T], partial: &mut AlignedVec
     });
 }
 
-/// Fills `chosen`, `[batch, query, head, places]`, with each query's best blocks and then -1.
+/// Fills `chosen`, `[batch, head, query, places]`, with each query's best blocks and then -1.
 ///
 /// A product is computed in the same way whatever the query's neighbours, so that a sequence gets the same blocks
 /// whole and token by token.
@@ -83,36 +86,37 @@ pub fn choose<T: Real>(
 ) -> Result<(), Error> {
     let [batches, heads, queries, _] = q.shape;
     let mut tiles = Vec::new();
-    for batch in 0..batches {
+    for (batch, head) in (0..batches * heads).map(|plane| (plane / heads, plane % heads)) {
         let sequence = &candidates.row(batch).sequence;
-        take(&mut chosen, sequence.padding() * heads * places).fill(-1);
+        take(&mut chosen, sequence.padding() * places).fill(-1);
         assert!(sequence.queries == queries);
         for segment in sequence.segments() {
             for first in segment.queries.clone().step_by(TILE_QUERIES) {
-                let mut part = segment.clone();
-                part.queries = first..segment.queries.end.min(first + TILE_QUERIES);
-                let chosen = take(&mut chosen, part.queries.len() * heads * places);
-                tiles.add((batch, part, chosen, Ok(())));
+                let part = Segment {
+                    queries: first..segment.queries.end.min(first + TILE_QUERIES),
+                    ..segment.clone()
+                };
+                let chosen = take(&mut chosen, part.queries.len() * places);
+                tiles.add((batch, head, part, chosen, Ok(())));
             }
         }
     }
-    // Under causality the last queries have the most blocks to choose from.
-    for_each(executor, tiles.iter_mut().rev(), Chooser::new, |chooser, (batch, segment, chosen, outcome)| {
-        let row = candidates.row(*batch);
-        *outcome = row.eligible(candidates.fixed(), segment, &mut chooser.eligible).map(|blocks| {
-            for head in 0..heads {
-                executor.stop_if_interrupted();
-                let means = means.plane(*batch, head / (heads / means.shape[1])).slice_rows(blocks.clone());
-                chooser.rank(q.plane(*batch, head).slice_rows(segment.queries.clone()), means, places);
-                for lane in 0..segment.queries.len() {
-                    let chosen = &mut chosen[(lane * heads + head) * places..][..places];
-                    chosen.fill(-1);
+    let per_turn = tiles.len().div_ceil(TURNS_PER_THREAD * executor.threads()).max(1);
+    for_each(executor, tiles.chunks_mut(per_turn), Chooser::new, |chooser, tiles| {
+        for (batch, head, segment, chosen, outcome) in tiles {
+            executor.stop_if_interrupted();
+            let row = candidates.row(*batch);
+            *outcome = row.eligible(candidates.fixed(), segment, &mut chooser.eligible).map(|blocks| {
+                let means = means.plane(*batch, *head / (heads / means.shape[1])).slice_rows(blocks.clone());
+                chooser.rank(q.plane(*batch, *head).slice_rows(segment.queries.clone()), means, places);
+                chosen.fill(-1);
+                for (lane, chosen) in chosen.chunks_exact_mut(places.max(1)).enumerate() {
                     for (place, index) in chosen.iter_mut().zip(chooser.best.of_lane(lane)) {
                         *place = row.blocks[blocks.start + index].number as i64;
                     }
                 }
-            }
-        });
+            });
+        }
     });
     tiles.into_iter().try_for_each(|(.., outcome)| outcome)
 }
@@ -121,31 +125,42 @@ struct Chooser<T> {
     set: InstructionSet,
     /// For each block of a tile's range, the lanes that may choose it.
     eligible: Vec<u64>,
-    padded: AlignedVec<T>,
-    queries: Packed<T>,
+    transposed: AlignedVec<T>,
     scores: AlignedVec<T>,
     best: Best<T>,
 }
 
 impl<T: Real> Chooser<T> {
     fn new() -> Self {
-        let (set, [padded, scores]) = (InstructionSet::current(), Default::default());
-        Self { set, eligible: Vec::new(), padded, queries: Packed::default(), scores, best: Best::default() }
+        let (set, [transposed, scores]) = (InstructionSet::current(), Default::default());
+        Self { set, eligible: Vec::new(), transposed, scores, best: Best::default() }
     }
 
+    /// `means` must be row-major.
     fn rank(&mut self, queries: Matrix<'_, T>, means: Matrix<'_, T>, places: usize) {
         let ([len, width], blocks) = (queries.shape(), means.shape()[0]);
         let lanes = len.next_multiple_of(self.set.lanes::<T>());
-        if lanes == len {
-            self.queries.repack(queries.transposed());
-        } else {
-            let padded = self.padded.reuse(lanes * width);
-            padded[len * width..].fill(T::ZERO);
-            dispatch!(self.set, simd => copy_matrix(simd, queries, MatrixMut::row_major(padded, [len, width])));
-            self.queries.repack(Matrix::row_major(padded, [lanes, width]).transposed());
+        let transposed = self.transposed.reuse(width * lanes);
+        if len < lanes {
+            transposed.fill(T::ZERO);
         }
-        let scores = self.scores.reuse(blocks * lanes);
-        matmul_packed(means, &self.queries, MatrixMut::row_major(scores, [blocks, lanes]), Write::Overwrite);
+        dispatch!(self.set, simd => copy_matrix(simd, queries.transposed(), MatrixMut::new(transposed, [width, len], lanes)));
+        let (scores, means) =
+            (self.scores.reuse(blocks * lanes), means.as_slice().expect("the means are row-major"));
+        let [of_means, of_scores] = &mut [[0; CHUNK_KEYS]; 2];
+        for first in (0..blocks).step_by(CHUNK_KEYS) {
+            let rows = first..blocks.min(first + CHUNK_KEYS);
+            let rows = std::slice::from_ref(&rows);
+            let left = Rows { data: means, starts: scaled(rows, width, of_means) };
+            let target = RowsMut { data: scores, starts: scaled(rows, lanes, of_scores), width: lanes };
+            multiply(
+                self.set,
+                left,
+                Strided { data: transposed, count: width, stride: lanes },
+                target,
+                Write::Overwrite,
+            );
+        }
         self.best.find(self.set, scores, len, &self.eligible, places);
     }
 }

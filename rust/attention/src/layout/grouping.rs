@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::span::{Span, TILE_QUERIES, lane_hull, lane_mask, push_span, unite};
+use crate::chunk::{LEAST_KEYS, PANEL, panels};
+use crate::span::{Span, TILE_QUERIES, lane_mask, push_span, unite};
 
-/// A tile that is cut up is cut into this many lanes: a vector of the widest kind.
-const LEAST_CUT: usize = 16;
+/// What starting a chunk costs, in the units of [`key_cost`].
+const PER_CHUNK: u64 = 100;
 
 /// Queries that may become a tile. Bit 0 of a span's mask is the first query.
 pub struct Candidate {
@@ -22,14 +23,21 @@ fn key_cost(lanes: usize) -> u64 {
 
 impl Candidate {
     fn cost(&self) -> u64 {
-        let of_span = |span: &Span| {
-            // A long span gets a chunk of its own, which leaves out whole panels of lanes that do not see it.
-            let hull = lane_hull(span.lanes);
-            let panels = hull.end.next_multiple_of(16).min(self.queries.len()) - hull.start / 16 * 16;
-            let lanes = if span.keys.len() >= 16 { panels } else { self.queries.len() };
-            (span.keys.len() as u64).saturating_mul(key_cost(lanes))
+        // Follows `Chunk::for_each`: a chunk leaves out the panels of lanes that see none of its keys.
+        let (mut cost, mut keys, mut lanes) = (0u64, 0, 0);
+        let of_chunk = |keys: usize, lanes: u64| {
+            let lanes = panels(lanes);
+            (keys as u64)
+                .saturating_mul(key_cost(lanes.end.min(self.queries.len()) - lanes.start))
+                .saturating_add(PER_CHUNK)
         };
-        self.spans.iter().map(of_span).fold(0, u64::saturating_add)
+        for span in &self.spans {
+            if keys >= LEAST_KEYS && panels(span.lanes) != panels(lanes) {
+                (cost, keys, lanes) = (cost.saturating_add(of_chunk(keys, lanes)), 0, 0);
+            }
+            (keys, lanes) = (keys + span.keys.len(), lanes | span.lanes);
+        }
+        if keys == 0 { cost } else { cost.saturating_add(of_chunk(keys, lanes)) }
     }
 
     /// The two as one candidate; `next` holds the queries that follow.
@@ -41,13 +49,11 @@ impl Candidate {
     /// Itself, or several tiles if its parts see different keys.
     pub fn cut(self) -> Vec<Self> {
         let parts = || {
-            (0..self.queries.len())
-                .step_by(LEAST_CUT)
-                .map(|first| first..self.queries.len().min(first + LEAST_CUT))
+            (0..self.queries.len()).step_by(PANEL).map(|first| first..self.queries.len().min(first + PANEL))
         };
         let apart = self.spans.iter().map(|span| {
             let seeing = parts().filter(|lanes| span.lanes & lane_mask(lanes.clone()) != 0).count();
-            (span.keys.len() as u64).saturating_mul(seeing as u64 * key_cost(LEAST_CUT))
+            (span.keys.len() as u64).saturating_mul(seeing as u64 * key_cost(PANEL))
         });
         if apart.fold(0, u64::saturating_add) >= self.cost() {
             return vec![self];

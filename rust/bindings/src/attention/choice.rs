@@ -28,17 +28,26 @@ impl Candidates {
         self.0.most()
     }
 
-    /// Fills `[batch, candidate, 3]` with each one's block and its first and last tokens, or with -1.
-    fn write_blocks(&self, mut table: Output<'_>) -> PyResult<()> {
-        let table = table.slice_mut::<i64>()?;
+    /// Brings `table`, `[batch, candidate, 3]`, up to date with each one's block and its first and last tokens, or -1.
+    /// `changed`, `[batch, candidate]`, marks those that it did not hold, and those that reach token `first_new`.
+    fn update_blocks(&self, mut table: Output<'_>, mut changed: Output<'_>, first_new: i64) -> PyResult<()> {
+        let (table, changed, count) = (table.slice_mut::<i64>()?, changed.slice_mut::<u8>()?, self.0.most());
         guarded(|| {
-            table.fill(-1);
-            for (batch, table) in table.chunks_exact_mut((3 * self.0.most()).max(1)).enumerate() {
+            let rows = table
+                .as_chunks_mut()
+                .0
+                .chunks_exact_mut(count.max(1))
+                .zip(changed.chunks_exact_mut(count.max(1)));
+            for (batch, (table, changed)) in rows.enumerate() {
                 let row = self.0.row(batch);
-                for (entry, block) in table.chunks_exact_mut(3).zip(&row.blocks) {
-                    let [first, last] =
-                        [block.first, block.last].map(|position| position - row.sequence.kv_offset);
-                    entry.copy_from_slice(&[block.number as i64, first, last]);
+                let token = |position| position - row.sequence.kv_offset;
+                for (index, (entry, changed)) in table.iter_mut().zip(changed).enumerate() {
+                    let block = row.blocks.get(index);
+                    let now = block.map_or([-1; 3], |block| {
+                        [block.number as i64, token(block.first), token(block.last)]
+                    });
+                    *changed = u8::from(block.is_some() && (*entry != now || now[2] >= first_new));
+                    *entry = now;
                 }
             }
         })
@@ -69,19 +78,13 @@ impl Candidates {
         outcome?.map_err(to_python)
     }
 
-    /// Fills `[batch, key head, candidate, width]`, everywhere or where `wanted`, `[batch, candidate]`, is true.
-    fn write_means(
-        &self,
-        py: Python<'_>,
-        k: View<'_>,
-        wanted: Option<View<'_>>,
-        means: Output<'_>,
-    ) -> PyResult<()> {
+    /// Fills `[batch, key head, candidate, width]`, where `wanted`, `[batch, candidate]`, is true.
+    fn write_means(&self, py: Python<'_>, k: View<'_>, wanted: View<'_>, means: Output<'_>) -> PyResult<()> {
         let run = if means.0.holds::<f64>() { means_as::<f64> } else { means_as::<f32> };
-        run(py, &self.0, &k, slice(&wanted)?, means)
+        run(py, &self.0, &k, wanted.slice()?, means)
     }
 
-    /// Fills `[batch, query, head, places]` with the best blocks.
+    /// Fills `[batch, head, query, places]` with the best blocks.
     fn choose(&self, py: Python<'_>, q: View<'_>, means: View<'_>, chosen: Output<'_>) -> PyResult<()> {
         let run = if q.holds::<f64>() { choose_as::<f64> } else { choose_as::<f32> };
         run(py, &self.0, &q, &means, chosen)
@@ -92,7 +95,7 @@ fn means_as<T: Real + Element>(
     py: Python<'_>,
     candidates: &kernel::Candidates,
     k: &View<'_>,
-    wanted: Option<&[u8]>,
+    wanted: &[u8],
     mut means: Output<'_>,
 ) -> PyResult<()> {
     let (k, means) = (keys::<T>(k)?, means.slice_mut()?);

@@ -1,6 +1,7 @@
 //! Attention's forward and backward kernels. Tensors come as DLPack capsules.
 
 mod choice;
+mod decoding;
 mod layout;
 
 use blocksparse_attention::{self as kernel, Dropout, Gradients, Keys, Normalize, Outputs, Problem, Saved};
@@ -123,5 +124,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<layout::Pattern>()?;
     module.add_class::<layout::Tokens>()?;
     module.add_function(wrap_pyfunction!(backward, module)?)?;
+    module.add_function(wrap_pyfunction!(decoding::decode, module)?)?;
     module.add_function(wrap_pyfunction!(forward, module)?)
 }
