@@ -241,6 +241,26 @@ impl Fuser<'_> {
     }
 }
 
+/// A sum with its axes in the order in which its operand lies in memory.
+///
+/// The sums along the rows and along the columns of a matrix then share a nest with whatever makes it. Left in their
+/// own order they could not, or, for a square, would read it transposed.
+fn oriented(statement: &Statement) -> Statement {
+    let mut turned = statement.clone();
+    let is_whole = |read: &&Read| !read.access.broadcasts(&statement.domain);
+    if let (Op::Reduce { .. } | Op::Dot { .. }, Some(read)) =
+        (statement.op, statement.reads.iter().find(is_whole))
+    {
+        let mut order: Vec<usize> = (0..statement.domain.len()).collect();
+        order.sort_by_key(|&axis| -read.access.strides[axis].abs());
+        turned.domain = order.iter().map(|&axis| statement.domain[axis]).collect();
+        for access in turned.reads.iter_mut().map(|read| &mut read.access).chain([&mut turned.place]) {
+            access.strides = order.iter().map(|&axis| access.strides[axis]).collect();
+        }
+    }
+    turned
+}
+
 /// The instructions in the order that they run.
 pub fn fuse(graph: &Staged) -> Vec<(Stage, Instruction)> {
     let (inlined, finished_by) = (graph.choose_inlined(), vec![None; graph.nodes.len()]);
@@ -250,7 +270,7 @@ pub fn fuse(graph: &Staged) -> Vec<(Stage, Instruction)> {
     for id in order {
         for statement in &graph.nodes[id].statements {
             let index = if graph.fuses(id, statement) {
-                fuser.add_to_nest(id, statement)
+                fuser.add_to_nest(id, &oriented(statement))
             } else {
                 fuser.add_alone(id, statement)
             };
