@@ -16,17 +16,8 @@ impl Extension for Avx2 {
     const INSERT: Mnemonic = Vinsertf128;
     const EXTRACT: Mnemonic = Vextractf128;
 
-    fn compare(
-        x86: &mut X86<Self>,
-        mnemonic: Mnemonic,
-        to: usize,
-        [a, b]: [Operand; 2],
-        predicate: Option<u8>,
-    ) {
-        match predicate {
-            Some(predicate) => x86.emit(mnemonic, &[x86.vector(to), a, b, Byte(predicate)]),
-            None => x86.emit(mnemonic, &[x86.vector(to), a, b]),
-        }
+    fn compare(x86: &mut X86<Self>, mnemonic: Mnemonic, to: usize, operands: &[Operand]) {
+        x86.emit(mnemonic, &[&[x86.vector(to)], operands].concat());
     }
 
     fn blend(x86: &mut X86<Self>, to: usize, [mask, masked, otherwise]: [Source; 3]) {

@@ -18,17 +18,8 @@ impl Extension for Avx512 {
     const INSERT: Mnemonic = Vinsertf32x4;
     const EXTRACT: Mnemonic = Vextractf32x4;
 
-    fn compare(
-        x86: &mut X86<Self>,
-        mnemonic: Mnemonic,
-        to: usize,
-        [a, b]: [Operand; 2],
-        predicate: Option<u8>,
-    ) {
-        match predicate {
-            Some(predicate) => x86.emit(mnemonic, &[MASK, a, b, Byte(predicate)]),
-            None => x86.emit(mnemonic, &[MASK, a, b]),
-        }
+    fn compare(x86: &mut X86<Self>, mnemonic: Mnemonic, to: usize, operands: &[Operand]) {
+        x86.emit(mnemonic, &[&[MASK], operands].concat());
         x86.emit(x86.pick([Vpmovm2d, Vpmovm2q]), &[x86.vector(to), MASK]);
     }
 

@@ -35,8 +35,8 @@ pub trait Extension: Sized {
     const INSERT: Mnemonic;
     const EXTRACT: Mnemonic;
 
-    /// Makes a mask. Comparisons of floats take a `predicate`.
-    fn compare(x86: &mut X86<Self>, mnemonic: Mnemonic, to: usize, pair: [Operand; 2], predicate: Option<u8>);
+    /// Makes a mask. `operands` are those that follow the instruction's destination.
+    fn compare(x86: &mut X86<Self>, mnemonic: Mnemonic, to: usize, operands: &[Operand]);
 
     fn blend(x86: &mut X86<Self>, to: usize, arguments: [Source; 3]);
 

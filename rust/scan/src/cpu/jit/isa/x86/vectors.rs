@@ -89,7 +89,8 @@ impl<E: Extension> X86<E> {
         };
         let compare = |x86: &mut Self, mnemonics: ByWidth, [a, b]: [Source; 2], predicate: Option<u8>| {
             let pair = x86.pair(a, b, matches!(predicate, Some(EQUAL | NOT_EQUAL)));
-            E::compare(x86, x86.pick(mnemonics), to, pair, predicate);
+            let operands: Vec<Operand> = pair.into_iter().chain(predicate.map(Byte)).collect();
+            E::compare(x86, x86.pick(mnemonics), to, &operands);
         };
         // Bit 3 keeps a rounding from raising the inexact flag.
         let (floats, quietly) = ([Vcmpps, Vcmppd], 8);
