@@ -114,8 +114,8 @@ def against_peers(name, make, targets):
 
 
 def peers():
-    rows = [against_peers(name, make, (1.2, 1.2)) for name, make in scan_workloads.WIDE.items()]
-    for mode, (name, target) in enumerate([("forward", 2), ("train", 3)]):
+    rows = [against_peers(name, make, (2, 3)) for name, make in scan_workloads.WIDE.items()]
+    for mode, (name, target) in enumerate([("forward", 3), ("train", 7)]):
         print(
             f"geometric mean, {name}: {statistics.geometric_mean(row[mode][0] for row in rows):.2f}x (target {target}x)"
         )
@@ -123,7 +123,7 @@ def peers():
 
 def tiny():
     for name, (_, times) in zip(
-        ["forward", "train"], against_peers("pendulum", scan_workloads.pendulum, (0.4, 0.4)), strict=True
+        ["forward", "train"], against_peers("pendulum", scan_workloads.pendulum, (1, 1)), strict=True
     ):
         report(
             f"pendulum {name}, torch only",
