@@ -152,6 +152,8 @@ def take(source: Value, axis: int, index: Value) -> Value:
 
 def put(background: Value, axis: int, index: Value, source: Value, *, add: bool) -> Value:
     """`torch.scatter`, or `scatter_add`, for a `source` that broadcasts to `index`."""
+    if index.size == 0:
+        return background
     region = _with_core_axis(whole(background, background.shape), axis % background.ndim, index.shape)
     operands = [
         each.unsqueeze(-1) for each in (source.to(background.kind).expand(index.shape), index.to("i64"))

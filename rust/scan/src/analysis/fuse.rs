@@ -266,7 +266,14 @@ pub fn fuse(graph: &Staged) -> Vec<(Stage, Instruction)> {
     let (inlined, finished_by) = (graph.choose_inlined(), vec![None; graph.nodes.len()]);
     let mut fuser = Fuser { graph, inlined, drafts: Vec::new(), nests: HashMap::new(), finished_by };
     let mut order: Vec<NodeId> = (0..graph.nodes.len()).filter(|&id| !fuser.inlined[id]).collect();
-    order.sort_by_key(|&id| graph.stages[id]);
+    // A patched copy that nothing reads goes last. If it is a carry, it can then take the place of its original.
+    let mut goes_last: Vec<bool> = graph
+        .nodes
+        .iter()
+        .map(|node| matches!(node.statements[..], [Statement { op: Op::COPY, .. }, _, ..]))
+        .collect();
+    graph.nodes.iter().flat_map(Node::operands).for_each(|id| goes_last[id] = false);
+    order.sort_by_key(|&id| (graph.stages[id], goes_last[id]));
     for id in order {
         for statement in &graph.nodes[id].statements {
             let index = if graph.fuses(id, statement) {

@@ -14,7 +14,7 @@ pub enum Space {
 }
 
 /// At slot `t`, point `i` is element `offset + t · step + Σ strides[d] · i[d]` of the space.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Operand {
     pub node: NodeId,
     pub dtype: DType,
@@ -80,6 +80,22 @@ impl Instruction {
             batched.operands.iter_mut().for_each(|operand| operand.strides.insert(0, operand.step));
         }
         batched
+    }
+
+    /// Removes from a nest the stores that put an element back where it was loaded from, as the copy of a carry
+    /// that is updated in place does. Returns whether anything is left to do.
+    pub fn drop_idle_copies(&mut self) -> bool {
+        let Action::Nest(nest) = &self.action else { return true };
+        let is_idle = |store: &&Store| {
+            let (Term::Load(from), None) = (nest.terms[store.value], store.fold) else { return false };
+            let (from, to) = (&self.operands[from], &self.operands[store.operand]);
+            from.starts_with(to) && (from.step, &from.strides) == (to.step, &to.strides)
+        };
+        let idle: Vec<Operand> =
+            nest.stores.iter().filter(is_idle).map(|store| self.operands[store.operand].clone()).collect();
+        let is_needed = idle.is_empty() || idle.len() < nest.stores.len();
+        self.drop_stores(|operand| idle.contains(operand));
+        is_needed
     }
 
     /// Removes from a nest the stores to operands that `is_unwanted`.

@@ -33,6 +33,7 @@ def _lu(a: Value) -> tuple[Value, Value]:
 
 def _lu_as_torch(context: Context, a: Value, position: int, **options: Any) -> tuple[Value, Value, bool]:
     """torch factorises the transpose where that saves it a copy, and its backward counts on that. Ask it which."""
+    _check(a)
     example = context.examples[0]
     if a.shape[-1] == 1:
         return (*_lu(a), False)

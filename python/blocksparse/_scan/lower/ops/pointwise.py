@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import Declined
-from ..dtypes import kind_of
+from ..dtypes import kind_of, narrowed
 from ..table import Context, Group
 from ..value import Value, where
 
@@ -99,7 +99,10 @@ def floor_divide(a: Value, b: Value) -> Value:
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return a / b if rounding_mode is None else _unless_integer("trunc")(a / b)
+    if rounding_mode is None or a.kind == "i64":
+        return a / b
+    # torch rounds the quotient to its dtype first.
+    return (a / b if a.dtype is None else narrowed(a / b, a.dtype)).map("trunc")
 
 
 def power(x: Value, exponent: Value | float) -> Value:

@@ -52,6 +52,7 @@ impl Schedule {
             return Err(Error::Memory(bytes));
         }
         instructions.iter_mut().for_each(|(_, each)| locate(each, nodes, &places, shared.places));
+        instructions.retain_mut(|(_, each)| each.drop_idle_copies());
         let mut packing = Packing::default();
         let mut compile = |stage: Stage| {
             let longest = if stage.is_batched() { batch.min(capacity) } else { 1 };
