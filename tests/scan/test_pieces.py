@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional as F
 
+from blocksparse import scan
 from blocksparse._scan.lower.assemble import concatenate
 from blocksparse._scan.lower.value import where
 
+from .compare import assert_same, gradients, leaf
 from .programs import Program
 
 LENGTH = 40_003
@@ -91,3 +95,15 @@ def test_hard_cases_run_in_order(start, a, b):
     )
     for ours, theirs in zip(*run_both_ways(program), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_filter_and_its_gradients_equal_a_convolution(reverse):
+    torch.manual_seed(0)
+    pole, xs = torch.tensor(0.9, dtype=torch.float64, requires_grad=True), leaf(LENGTH)
+    _, ys = scan(lambda h, x: (pole * h + x,) * 2, xs.new_zeros(()), xs, reverse=reverse, backend="native")
+    taps = pole ** torch.arange(400)
+    padded = F.pad(xs, (0, 399) if reverse else (399, 0))
+    expected = F.conv1d(padded[None], (taps if reverse else taps.flip(0))[None, None])[0]
+    assert_same(ys, expected)
+    assert_same(gradients(ys, [pole, xs]), gradients(expected, [pole, xs]))
