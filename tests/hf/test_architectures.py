@@ -36,8 +36,10 @@ def test_a_model_with_attention_of_its_own_warns_and_equals_eager(kind):
     assert outcome(kind)[0] == "equal, with a warning"
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mamba"])
-def test_a_model_without_the_interface_is_refused(kind):
+@pytest.mark.parametrize(
+    ("kind", "words"), [("bloom", "AttentionInterface"), ("nemotron_asr_streaming_encoder", "as booleans")]
+)
+def test_a_refusal_gives_its_cause(kind, words):
     result, cause = outcome(kind)
     assert result == "refused"
-    assert "AttentionInterface" in cause
+    assert words in cause

@@ -59,13 +59,16 @@ def test_evicted_keys_are_never_missed_in_silence():
     assert cache.get_seq_length() == 40
     with pytest.warns(UserWarning, match="dropped keys"):
         bs.hf.use(model, Pattern.dense(2))(ids[:, :1], past_key_values=cache)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="gone back to sdpa"):
+        model(ids[:, :1], past_key_values=cache)
 
 
 @torch.no_grad()
 def test_a_sliding_cache_that_loses_the_sink_warns_once():
     def run(pattern):
         model, layer = ours(eager(), pattern), transformers.cache_utils.DynamicSlidingWindowLayer
-        cache = transformers.Cache(layers=[layer(12), layer(12)])
+        cache = transformers.Cache(layers=[layer(sliding_window=12), layer(sliding_window=12)])
         for token in torch.arange(2, 32).view(30, 1, 1):
             model(token, past_key_values=cache)
 

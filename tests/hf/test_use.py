@@ -81,6 +81,19 @@ def test_a_packed_sequence_gives_what_it_gives_alone(kind, pattern):
     )
 
 
+def test_packing_that_transformers_ignores_gets_a_warning():
+    model, positions = ours(eager(), WINDOW), torch.tensor([[0, 1, 2, 0, 1]])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model(**PROMPTS, position_ids=torch.tensor([[0, 1, 2, 3, 4], [1, 1, 0, 1, 2]]))
+    with pytest.warns(UserWarning, match="use_cache=False"):
+        model(PROMPTS["input_ids"], position_ids=positions)
+
+
+def test_shapes_can_be_had_on_the_meta_device():
+    model = ours(eager(), WINDOW, "auto").to("meta")
+    assert model(PROMPTS["input_ids"].to("meta")).logits.shape == (2, 5, 50)
+
+
 def test_layers_outside_the_globs_keep_the_models_own_mask():
     model, ids = eager(), torch.arange(2, 22)[None]
     expected = ours(model, lambda index: WINDOW if index else Pattern.full(2))(ids).logits

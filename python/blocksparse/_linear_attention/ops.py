@@ -52,7 +52,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     sweep = Sweep(*fields)
     # The default scale follows the width of q, and other tensors are about to take q's place.
     sweep = sweep._replace(scale=sweep.factor)
-    q, k, v, _, state = sweep[:_TENSORS]
+    q, k, v, state = sweep.q, sweep.k, sweep.v, sweep.state
     gradients: list[Any] = [None] * _TENSORS
     if wanted[0]:
         turned = None if state is None else state.mT
@@ -116,7 +116,7 @@ class _LinearAttention(torch.autograd.Function):
         _save(ctx, arguments, output)
         return output
 
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate)
 
 
 _library = torch.library.Library("blocksparse", "FRAGMENT")

@@ -46,6 +46,8 @@ def attend(
     )
     mask = _mask_of(module, attention_mask, query, key, tokens, is_causal, options)
     is_decoder = bool(is_causal or mask.causal)
+    if queries > 1 and not mask.per_document and getattr(module, "layer_idx", None) == 0:
+        _check_packing(module, mask, options.get("position_ids"))
     # Queries and keys from different sequences have no tiles in common.
     if pattern is not None and (is_decoder or mask.q_offset + queries == mask.kv_offset + tokens):
         pattern = _fitted(module, pattern, mask, is_decoder, tokens, options)
@@ -80,7 +82,7 @@ def attend(
     )
     means = loan.layer.means(pattern.block_size) if loan and isinstance(pattern, TopKBlocks) else None
     sinks = options.get("sinks") if options.get("s_aux") is None else options["s_aux"].view(-1, 1, 1)
-    result = attention(  # type: ignore[call-overload]
+    result = attention(  # type: ignore[call-overload, misc]
         query,
         key,
         value,
@@ -115,7 +117,7 @@ def _unsupported(module: nn.Module, cause: str) -> UnsupportedError:
 
 def _check(module: nn.Module, query: Tensor, mask: object, options: dict[str, Any]) -> None:
     choices = _CHOICES if mask is None else ()
-    for name in ("output_attentions", "head_mask", *choices, *_own_options(type(module))):
+    for name in ("output_attentions", "head_mask", *choices, *_own_options(type(module).__module__)):
         if options.get(name) is not None and options[name] is not False:
             raise _unsupported(module, f"asks for {name}={options[name]!r:.40}")
     if not hasattr(module, "_blocksparse"):
@@ -132,9 +134,9 @@ def _check(module: nn.Module, query: Tensor, mask: object, options: dict[str, An
 
 
 @functools.cache
-def _own_options(kind: type) -> tuple[str, ...]:
+def _own_options(source: str) -> tuple[str, ...]:
     """What a model's eager attention takes and we do not know, as a later release of transformers may add."""
-    eager = getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None)
+    eager = getattr(sys.modules.get(source), "eager_attention_forward", None)
     names = list(inspect.signature(eager).parameters)[5:] if eager else []
     return tuple(name for name in names if name not in _KNOWN)
 
@@ -201,6 +203,24 @@ def _check_held(module: nn.Module, reach: Reach, origins: list[int], length: int
             "cache",
             f"the cache has dropped keys that {type(module).__name__} needs under its pattern, so the result "
             "differs from that without a cache; pass past_key_values=blocksparse.hf.new_cache(model), made anew",
+        )
+
+
+def _check_packing(module: nn.Module, mask: Mask, positions: Tensor | None) -> None:
+    if positions is None or positions.dim() != 2 or positions.is_meta or mask.visible is not None:
+        return
+    restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
+    if mask.key_mask is not None:
+        is_real = mask.key_mask[:, mask.q_offset - mask.kv_offset :][:, : positions.shape[1]]
+        if is_real.shape[1] != positions.shape[1]:
+            return
+        restarts = restarts & (is_real[:, 1:] & is_real[:, :-1]).to(restarts.device)
+    if restarts.any():
+        _warn_once(
+            module,
+            "packing",
+            "position_ids start again within a row, but the model's mask lets those sequences see each other; "
+            "transformers keeps packed sequences apart only with use_cache=False and no attention_mask",
         )
 
 

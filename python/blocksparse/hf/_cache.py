@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, cache_utils
 from .._attention import BlockMeans
 from ..nn._reach import Reach, Runs, merged
 from ..nn._slots import Slots
+from ._use import NAME
 
 
 class Loan(NamedTuple):
@@ -36,6 +37,7 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
         self._means: dict[int, BlockMeans] = {}
         # Several layers may share these keys. A reach of None needs them all.
         self._readers: dict[int, tuple[Reach | None, set[int]]] = {}
+        self._config: PreTrainedConfig | None = None  # A reader's.
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
@@ -64,12 +66,13 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
 
     def note_reader(self, module: nn.Module, reach: Reach | None, origins: list[int]) -> bool:
         """Whether this is news."""
+        self._config = getattr(module, "config", None)
         before = self._readers.get(id(module))
         self._readers[id(module)] = reach, set(origins)
         return before != self._readers[id(module)]
 
     def _needed(self, length: int) -> Runs:
-        readers = self._readers.values() or [(None, set())]
+        readers = list(self._readers.values()) or [(None, set())]
         return merged(
             run
             for reach, origins in readers
@@ -81,6 +84,11 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
     @torch.compiler.disable
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         slots = self._slots
+        if self._config is not None and self._config._attn_implementation != NAME:
+            raise ValueError(
+                f"past_key_values is from blocksparse.hf.new_cache, but the model has gone back to "
+                f"{self._config._attn_implementation} attention, which needs every key; use another cache"
+            )
         if slots.length and slots.stores["k"].shape[0] != key_states.shape[0]:
             raise ValueError(
                 f"past_key_values holds {slots.stores['k'].shape[0]} rows, but the input has {key_states.shape[0]}; "
@@ -132,7 +140,7 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
 
     get_max_cache_shape = get_max_length
 
-    def lazy_initialization(self, *states: Tensor) -> None:  # type: ignore[override]
+    def lazy_initialization(self, *states: Tensor) -> None:
         """Nothing is allocated before the first tokens come."""
 
 
@@ -149,7 +157,8 @@ class EvictingCache(cache_utils.DynamicCache):
         super().__init__(config=config)
         plain = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
         self.layers = [
-            EvictingLayer(each.is_sliding) if type(each) in plain else each for each in self.layers
+            EvictingLayer(getattr(each, "is_sliding", False)) if type(each) in plain else each
+            for each in self.layers
         ]
 
     @property

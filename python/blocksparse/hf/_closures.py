@@ -52,7 +52,7 @@ def _with_rules(mask: Mask, shape: tuple[int, ...], device: torch.device, reques
         rules.read(function, tokens.expand(batch, -1))
         read = rules.applied_to(mask)
         shown = _shown(read, rows, tokens)
-        is_trusted = not (truth != shown if rules.is_whole else truth & ~shown).any()
+        is_trusted = truth.is_meta or not (truth != shown if rules.is_whole else truth & ~shown).any()
     except (KeyError, TypeError, IndexError, RuntimeError):  # A known name with other contents.
         is_trusted = False
     if is_trusted and rules.is_whole:
@@ -147,8 +147,8 @@ def _evaluated(function: Function, rows: Tensor, request: dict[str, Any]) -> Ten
     sample: dict[str, Any] = {"cache_position": indices} if "cache_position" in request else {}
     sample |= {"q_length": len(rows), "q_offset": 0, "attention_mask": None}
     sample |= {"mask_function": lambda batch, head, index, key: function(batch, head, rows[index], key)}
-    seen: Tensor = masking_utils.sdpa_mask(**request | sample)
-    return seen[:, 0]
+    seen: Any = masking_utils.sdpa_mask(**request | sample)
+    return torch.select(seen, 1, 0)
 
 
 def _shown(mask: Mask, rows: Tensor, tokens: Tensor) -> Tensor:

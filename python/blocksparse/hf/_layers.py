@@ -1,6 +1,5 @@
 """Finds a model's attention layers, and those that a pattern is meant for."""
 
-import functools
 import inspect
 import re
 from collections.abc import Iterator, Sequence
@@ -32,12 +31,12 @@ class Layer(NamedTuple):
             return "is cross-attention"
         if not self.is_routed:
             return "does not attend through transformers' AttentionInterface"
-        if self.index < len(kinds) and "compressed" in str(kinds[self.index]):
+        if self.number < len(kinds) and "compressed" in str(kinds[self.number]):
             return "attends to compressed keys, which are not tokens"
         return None
 
     @property
-    def index(self) -> int:
+    def number(self) -> int:
         index: int | None = getattr(self.module, "layer_idx", None)
         return (
             next((int(part) for part in self.name.split(".") if part.isdigit()), 0)
@@ -71,7 +70,6 @@ def _walk(module: nn.Module, name: str, parents: tuple[nn.Module, ...]) -> Itera
         yield Layer(name, module, parents, False)
 
 
-@functools.cache
 def _asks_the_interface(kind: type) -> bool:
     methods = (
         method for base in kind.__mro__ for method in vars(base).values() if inspect.isfunction(method)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._backend import UnsupportedError
 from ._masks import Mask
 
 _PROPERTIES = (
@@ -64,6 +65,12 @@ class LazyMask(Tensor):
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func in (Tensor.logical_not, torch.logical_not):
+            # Eager's mask is 0 where a key is visible, so such a model would attend to just the hidden keys.
+            raise UnsupportedError(
+                "this model reads its attention mask as booleans, which only SDPA's is; "
+                'go back with model.set_attn_implementation("sdpa")'
+            )
         if args and isinstance(mask := args[0], cls) and mask.made is None:
             # What checkpointing, generation and the hooks of a model on several devices do to every input.
             if func in (Tensor.detach, Tensor.contiguous):

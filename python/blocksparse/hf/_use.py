@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
 
 # Transformers treats a name that holds "flash", "sdpa", "flex_attention" or "/" specially.
-_NAME = "blocksparse"
+NAME = "blocksparse"
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,7 +59,7 @@ def use(
     else:
         # Cross-attention has no pattern, which is news only to someone who names nothing else.
         scope = [layer for layer in scope if not layer.is_cross] or scope
-        chosen = {layer: _pattern_of(pattern, layer.index) for layer in scope if not layer.is_cross}
+        chosen = {layer: _pattern_of(pattern, layer.number) for layer in scope if not layer.is_cross}
 
     _switch(owner)
     patterns = {layer.module: each for layer, each in chosen.items() if not layer.obstacle}
@@ -119,16 +119,16 @@ def _switch(owner: "PreTrainedModel") -> None:
     from ._closures import describe
 
     # The mask's numbers are read on the host, so `torch.compile` must break its graph here.
-    transformers.AttentionInterface.register(_NAME, torch.compiler.disable(attend))
-    transformers.AttentionMaskInterface.register(_NAME, torch.compiler.disable(describe))
+    transformers.AttentionInterface.register(NAME, torch.compiler.disable(attend))
+    transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(describe))
     # Each part, since an encoder and a decoder may hold separate copies of the config.
     for part in owner.modules():
         if isinstance(part, transformers.PreTrainedModel) and part._can_set_attn_implementation():
-            part.set_attn_implementation(_NAME)
+            part.set_attn_implementation(NAME)
 
 
 def _is_switched(module: nn.Module) -> bool:
-    return getattr(getattr(module, "config", None), "_attn_implementation", _NAME) == _NAME
+    return getattr(getattr(module, "config", None), "_attn_implementation", NAME) == NAME
 
 
 def _pattern_of(pattern: object, index: int) -> Patterns:

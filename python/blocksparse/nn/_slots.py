@@ -108,6 +108,6 @@ def _with_capacity(tokens: Tensor, capacity: int) -> Tensor:
 
 
 def _listed(runs: Runs) -> Tensor:
-    starts, stops = torch.tensor(runs, dtype=torch.int64, device="cpu").view(-1, 2).T
+    starts, stops = torch.tensor(runs, dtype=torch.int64, device="cpu").view(-1, 2).unbind(1)
     sizes = stops - starts
     return torch.arange(count(runs), device="cpu") + (stops - sizes.cumsum(0)).repeat_interleave(sizes)
