@@ -38,6 +38,6 @@ def report(label, times, *, ours="ours", target=None):
     fastest = min(peers, key=peers.get)
     ratio = peers[fastest] / times[ours]
     verdict = "" if target is None else f" (target {target}x: {'met' if ratio >= target else 'MISSED'})"
-    columns = "  ".join(f"{name} {taken:.2f}" for name, taken in times.items())
+    columns = "  ".join(f"{name} {taken:.4g}" for name, taken in times.items())
     print(f"{label:<28} {ratio:7.2f}x {fastest}{verdict} | ms: {columns}", flush=True)
     return ratio

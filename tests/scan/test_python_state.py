@@ -388,3 +388,10 @@ def test_many_threads_that_switch_often():
             assert all(torch.equal(each, expected) for each in pool.map(run, range(160)))
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_an_attribute_from_an_earlier_backward_pass_is_not_walked_again():
+    holder = Holder(in_a_new_object)
+    for _ in range(3):
+        native(holder, leaf(3), leaf(20, 3))[1].sum().backward()
+    assert holder.w.grad.isfinite().all()

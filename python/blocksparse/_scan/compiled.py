@@ -193,8 +193,11 @@ class CompiledStep:
         orders = enumerate(trace.type(slot).memory_order() for slot, _ in step.planes(trace.captured))
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
         self.memory = MemoryPlan()
+        # The input planes that some gradient reaches.
+        self.reached: frozenset[int] = frozenset()
         if trace.seeds:
-            self.memory = plan_memory(step, step.backward(range(len(self.dtypes))), checkpoint)
+            gradients = step.backward(range(len(self.dtypes)))
+            self.memory, self.reached = plan_memory(step, gradients, checkpoint), frozenset(gradients.nodes)
         self.stop = None if stop is None else len(step.planes(trace.carries[:stop]))
         self.forward = _forward_program(step, self.memory, self.stop)
         self._backwards: dict[frozenset[int], list[Phase]] = {}

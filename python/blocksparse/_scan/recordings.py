@@ -126,10 +126,10 @@ class Recordings(Unwatched):
         for name in [name for name in vars(self) if name.startswith("lent_")]:
             delattr(self, name)
 
-    def lend(self, tensors: Leaves) -> str:
-        """Make tensors an attribute, for a compiled graph to read. The graph is built again once it is cleared."""
+    def lend(self, things: object) -> str:
+        """Make something an attribute, for a compiled graph to read. The graph is built again once it is cleared."""
         name = f"lent_{next(_loans)}"
-        setattr(self, name, tensors)
+        setattr(self, name, things)
         return name
 
     def find(self, setting: Hashable, problem: Problem) -> "Bound | None":

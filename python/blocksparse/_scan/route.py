@@ -34,7 +34,7 @@ def why_not_tried(problem: Problem, is_kept: bool) -> str | None:
     """Why `auto` takes the plain loop without a look at the step. There is then nothing to warn of."""
     if problem.length < SHORTEST_RECORDED and not is_kept:
         return f"recording a step takes longer than running {problem.length}"
-    if not all([leaf.is_cpu and private.has_values(leaf) for leaf in problem.leaves]):
+    if not all(leaf.is_cpu and private.has_values(leaf) for leaf in problem.leaves):
         return "the tensors are not in the CPU's memory"
     return None
 

@@ -96,8 +96,7 @@ def holding_finished_rows(
     step: Step, init: Leaves, xs: Leaves, lengths: Tensor, length: int, reverse: bool
 ) -> tuple[FlatStep, Tensor, Leaves]:
     """A step under which row b runs `lengths[b]` steps, its further leaf of `xs`, and its further arguments."""
-    rows = lengths.shape[0]
-    check_rows(step.carry, init, rows)
+    check_rows(step.carry, init, lengths.shape[0])
     lengths = lengths.to((init + xs + [lengths])[0].device, torch.int64)
     idle_carry, idle_x = first_inputs(
         [leaf.detach() for leaf in init], [leaf.detach() for leaf in xs], lengths, reverse
@@ -108,8 +107,8 @@ def holding_finished_rows(
         running, own = x[-1], len(args) - idle_count
         inputs = each_by_row(running, [*carry, *x[:-1]], args[own:])
         new_carry, y = step(inputs[: len(carry)], inputs[len(carry) :], args[:own])
-        assert step.y is not None
-        check_rows(step.y, y, rows)
+        if step.is_checked and step.y is not None:
+            check_rows(step.y, y, running.shape[0])
         return each_by_row(running, new_carry, carry), zeros_by_row(running, y)
 
     return held_step, torch.arange(length, device=lengths.device)[:, None] < lengths, idle_carry + idle_x

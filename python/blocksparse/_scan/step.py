@@ -71,20 +71,20 @@ class Step:
         self.y: Nesting | None = None
         self._carry_kinds = kinds_of(carry.tensors)
         self._y_kinds: list[Kind] = []
-        self._y_has_numbers = False
+        self._y_has_numbers = self._y_is_like_carry = False
+        self._device = carry.tensors[0].device if carry.tensors else None
+        # The body of torch's own loop operators must not read the sizes kept here, which may be symbolic.
+        self.is_checked = True
 
     def __call__(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> tuple[Leaves, Leaves]:
         carry_tree, y_tree = self.call_on_leaves(carry, x, args)
         new_carry = self.carry.flatten(carry_tree)
-        if kinds_of(new_carry) != self._carry_kinds:
+        if self.is_checked and kinds_of(new_carry) != self._carry_kinds:
             _refuse_kinds(self.carry, new_carry, self._carry_kinds)
-        if y_tree is carry_tree and self._y_kinds is self._carry_kinds:
+        # Many steps return one tensor twice, and it need not be checked twice.
+        if self._y_is_like_carry and y_tree is carry_tree:
             return new_carry, new_carry
-        y = self.flatten_y(y_tree)
-        if y_tree is carry_tree and not self.carry.others and self.y.outline == self.carry.outline:  # type: ignore[union-attr]
-            # So that later steps need not check the same tensors twice.
-            self._y_kinds = self._carry_kinds
-        return new_carry, y
+        return new_carry, self.flatten_y(y_tree)
 
     def call_on_leaves(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> Sequence[Any]:
         """The two trees that the function returns."""
@@ -107,13 +107,14 @@ class Step:
         if self.y is None and not isinstance(tree, Tensor):
             self._y_has_numbers = _has_numbers(tree)
         if self._y_has_numbers:
-            tree = _with_tensors_for_numbers(tree, self._carry_kinds[0][2] if self._carry_kinds else None)
+            tree = _with_tensors_for_numbers(tree, self._device)
         if self.y is None:
             self.y = Nesting("y", tree, (NoneType,))
             y, self.y.tensors = self.y.tensors, []
             self._y_kinds = kinds_of(y)
+            self._y_is_like_carry = self.y.is_bare and self.carry.is_bare and self._y_kinds == self._carry_kinds
             return y
         y = self.y.flatten(tree)
-        if kinds_of(y) != self._y_kinds:
+        if self.is_checked and kinds_of(y) != self._y_kinds:
             _refuse_kinds(self.y, y, self._y_kinds)
         return y

@@ -111,14 +111,14 @@ def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees
     return (
         text,
         tuple(bound.constants.numbers),
-        recordings.lend(outside),
-        recordings.lend(list(bound.constants.fresh)),
+        # Dynamo can guard on tensors and types only where it finds them as attributes.
+        recordings.lend((outside, list(bound.constants.fresh), problem.y.outline)),
         tuple(places[id(each)] for each in bound.captured),
         tuple(trace.type(slot).dtype.is_complex for slot in trace.outputs),
         tuple(
             problem.stack_axis(at, y.shape) for at, y in enumerate(ys) for _ in range(1 + y.dtype.is_complex)
         ),
-        _describe(problem.y, [])[:2],
+        tuple(problem.y.others),
     )
 
 
@@ -141,7 +141,7 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     """The scan's result, or why it cannot be an operator."""
     step, tensors = problem.user_step, []  # type: ignore[var-annotated]
     args = step.args or Nesting("args", (), ())
-    if not all([type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()]):
+    if not all(type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()):
         return "a further argument is neither a tensor, a number nor a tuple of them"
     trees = (
         _describe(step.carry, [_kind(leaf.shape, leaf) for leaf in problem.init]),
@@ -153,16 +153,17 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     found = _compiled_or_reason(step.function, recordings, _survey(step.function, tensors), trees, options)
     if isinstance(found, str):
         return found
-    text, numbers, outside, fresh, sources, are_complex, axes, (outline, nones) = found
+    text, numbers, loan, sources, are_complex, axes, nones = found
+    outside, fresh, outline = getattr(recordings, loan)
     problem.hold_finished_rows()
-    tensors += [*problem.args, *getattr(recordings, outside)]
+    tensors += [*problem.args, *outside]
     inputs = _planes([*problem.init, *problem.xs, *[tensors[at] for at in sources]])
     options = text, list(numbers), problem.length, problem.reverse, list(axes)  # type: ignore[assignment]
     planes = iter(
-        torch.ops.blocksparse.scan(inputs, list(getattr(recordings, fresh)), torch.empty(()), *options)
+        torch.ops.blocksparse.scan(inputs, list(fresh), torch.empty(()), *options)
     )
     outputs = [torch.complex(next(planes), next(planes)) if flag else next(planes) for flag in are_complex]
     carry, ys = outputs[: len(problem.init)], outputs[len(problem.init) :]
-    for place, _ in nones:
+    for place in nones:
         ys.insert(place, None)
     return step.carry.unflatten(carry), filled(outline, iter(ys))

@@ -13,6 +13,18 @@ from ..torch_private import scan_operator, while_operator
 from ..trees import Leaves
 
 
+def _as_float(leaf: Tensor) -> Tensor:
+    """The operator's autograd fails on a result that is not of floats. No bit is lost."""
+    if leaf.is_floating_point() or leaf.is_complex() or not torch.is_grad_enabled():
+        return leaf
+    return leaf.view(torch.float64) if leaf.dtype == torch.int64 else leaf.double()
+
+
+def _restored(leaves: Leaves, dtypes: list[torch.dtype]) -> Leaves:
+    pairs = zip(leaves, dtypes, strict=False)
+    return [leaf.detach().view(dtype) if dtype == torch.int64 else leaf.to(dtype) for leaf, dtype in pairs]
+
+
 def _until_stopped(problem: Problem) -> Leaves:
     def goes_on(count: Tensor, *carry: Tensor) -> Tensor:
         return (count < problem.length) & carry[-1].any()
@@ -34,20 +46,23 @@ def run_traced(problem: Problem) -> tuple[Leaves, Leaves]:
     )
     if numbers != problem.user_step.carry.others:
         raise ScanError("a graph cannot hold a Python number that changes in the carry; make it a tensor")
+    problem.user_step.is_checked = False
     if problem.stops and not xs and not sample:
         return _until_stopped(problem), []
     axes = [problem.stack_axis(index, leaf.shape) for index, leaf in enumerate(sample)]
-    step, args, inputs, carries = problem.step, problem.args, len(xs), len(problem.init)
+    step, args, inputs, dtypes = problem.step, problem.args, len(xs), [leaf.dtype for leaf in problem.init]
     # The operator needs something to carry and something to scan.
     spare = torch.zeros((), device=(problem.leaves + sample)[0].device if problem.leaves + sample else None)
 
     def body(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        new_carry, y = step(list(carry[:carries]), list(x[:inputs]), args)
-        new_carry = new_carry or list(carry)
+        new_carry, y = step(_restored(carry, dtypes), list(x[:inputs]), args)
+        new_carry = [_as_float(leaf) for leaf in new_carry] or list(carry)
         # It refuses results that alias anything, and needs at least one output.
-        return private_copies(new_carry), private_copies(y or new_carry[:1])
+        return private_copies(new_carry), private_copies([_as_float(leaf) for leaf in y] or new_carry[:1])
 
     clock = [] if xs else [spare.expand(problem.length).clone()]
-    carry, stacked = scan_operator(body, private_copies(problem.init or [spare]), xs + clock)
-    ys = [leaf.flip(0) if problem.reverse else leaf for leaf in stacked[: len(sample)]]
-    return list(carry[:carries]), [leaf.movedim(0, axis) for leaf, axis in zip(ys, axes, strict=True)]
+    init = [_as_float(leaf) for leaf in problem.init] or [spare]
+    carry, stacked = scan_operator(body, private_copies(init), xs + clock)
+    stacked = _restored(stacked, [leaf.dtype for leaf in sample])
+    ys = [leaf.flip(0) if problem.reverse else leaf for leaf in stacked]
+    return _restored(carry, dtypes), [leaf.movedim(0, axis) for leaf, axis in zip(ys, axes, strict=True)]

@@ -94,5 +94,7 @@ def apply(passes: Passes, inputs: Inputs, in_torch: InTorch) -> tuple[Leaves, in
     # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.
     flat = [leaf.clone() for leaf in inputs.carries]
     flat += [leaf.clone() if leaf.is_inference() else leaf for leaf in inputs.xs + inputs.captured]
+    # Autograd would walk on behind an input even without a gradient, perhaps into a graph that has been freed.
+    flat = [leaf if at in passes.step.reached else leaf.detach() for at, leaf in enumerate(flat)]
     ran: list[int] = []
     return list(_Scan.apply(passes, in_torch, ran, *flat, *inputs.noise)), ran[0]
