@@ -3,16 +3,22 @@
 For a long run, outside the test suite: `PYTHONPATH=tests python -m scan.random_steps FIRST_SEED COUNT`.
 """
 
+import itertools
+import os
 import random
 import sys
+import warnings
+from collections import deque
 
 import torch
 from torch.nn import functional as F
 
+from blocksparse import FallbackWarning, UnsupportedError, scan, while_loop
 from blocksparse._native.runtime import instruction_sets
 from blocksparse._runtime import instruction_set
+from blocksparse.nn import Scan
 
-from .compare import assert_equals_loop, python_loop, tensors
+from .compare import assert_equals_loop, assert_same, gradients, python_loop, tensors
 
 EXTENTS = [1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 33, 40, 70]
 MOST_ELEMENTS = 12_000
@@ -46,10 +52,10 @@ KINKED_ALONG = [lambda a, axis: a.amax(axis, keepdim=True)]
 class RandomStep:
     """A list of instructions over a growing list of values: the carry, the slices, the weights, then results."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, dtypes=(torch.float64, torch.float64, torch.float32)):
         self.random = rng = random.Random(seed)
         torch.manual_seed(seed)
-        self.dtype = rng.choice([torch.float64, torch.float64, torch.float32])
+        self.dtype = rng.choice(dtypes)
         # In float32, rounding could put the two runs on different sides of a kink.
         self.has_kinks = self.dtype == torch.float64
         rows, width, depth = (rng.choice(EXTENTS) for _ in range(3))
@@ -66,9 +72,12 @@ class RandomStep:
         self.instructions = []
         self.values = [*self.init, *(leaf[0] for leaf in self.xs)]
         for _ in range(rng.randint(1, 14)):
-            rng.choice([self.unary, self.binary, self.binary, self.binary, self.along, self.product])()
+            rng.choice(self.moves())()
         self.next_carry = [self.towards(index) for index in range(len(self.init))]
         self.outputs = [rng.choice([self.pick(), *self.next_carry]) for _ in range(rng.randint(0, 2))]
+
+    def moves(self):
+        return [self.unary, self.binary, self.binary, self.binary, self.along, self.product]
 
     def leaf(self, shape, scale=1.0):
         rng, tensor = self.random, scale * torch.randn(shape, dtype=self.dtype)
@@ -195,10 +204,154 @@ def check(seed):
         torch.set_num_threads(threads)
 
 
+LEFT_TO_TORCH = [
+    lambda a: a.logcumsumexp(-1) - 1, lambda a: torch.fft.fft(a).real / a.shape[-1], lambda a: torch.special.i0(a.tanh()),
+    lambda a: a.flatten().topk(1).values * a.tanh(),
+]  # fmt: skip
+DRAWS = [
+    lambda a: a + 0.1 * torch.randn_like(a), lambda a: F.dropout(a, 0.25), lambda a: a * torch.rand(()),
+    lambda a: torch.bernoulli(a.sigmoid()) + a, lambda a: torch.distributions.Normal(a, 0.1).rsample(),
+    lambda a: a + torch.distributions.Gamma(a.sigmoid() + 1, 5.0).rsample(),
+    lambda a: a.flatten()[torch.multinomial(a.flatten().softmax(0), 1)] * a.tanh(),
+]  # fmt: skip
+
+
+class EffectfulStep(RandomStep, torch.nn.Module):
+    """Also has effects, and the other things that a step may do. Two made from one seed start out equal."""
+
+    def __init__(self, seed):
+        torch.nn.Module.__init__(self)
+        self.kept, self.changed, self.counts, self.tolerance = {}, [], [], 1e-7
+        super().__init__(seed, (torch.float64,))
+        # Making it has run each instruction once.
+        self.values = []
+        self.kept = {key: value.detach() for key, value in self.kept.items()}
+
+    def moves(self):
+        effects = [self.keep, self.change, self.draw, self.guard, self.call_out, self.in_complex, self.slope]
+        rare = [self.count, self.autocast, self.long_fold, self.late_branch]
+        return super().moves() * 2 + effects + self.random.sample(rare, 2)
+
+    def keep(self):
+        key, reads = len(self.kept), self.random.random() < 0.7
+
+        def function(a):
+            old, self.kept[key] = self.kept.get(key, a), a.tanh()
+            return a + 0.5 * old if reads else a
+
+        self.emit(function, self.pick())
+
+    def change(self):
+        operand, is_tracked = self.pick(), self.random.random() < 0.5
+        self.changed.append(buffer := torch.zeros(self.values[operand].shape, dtype=self.dtype))
+        self.emit(lambda a: buffer.mul_(0.5).add_(a if is_tracked else a.detach()).clone(), operand)
+        buffer.detach_()
+
+    def draw(self):
+        self.emit(self.random.choice(DRAWS), self.pick())
+
+    def guard(self):
+        self.emit(lambda a: a * 0.5 if torch.isfinite(a).all() else -a, self.pick())
+
+    def late_branch(self):
+        self.changed.append(clock := torch.zeros(()))
+        limit = self.random.choice([4, 12, 100])
+        self.emit(lambda a: a.sin() if clock.add_(1) < limit else a.cos(), self.pick())
+
+    def call_out(self):
+        function = self.random.choice(LEFT_TO_TORCH)
+        self.emit(lambda a: function(a.reshape(a.shape or 1)), self.pick())
+
+    def in_complex(self):
+        self.emit(lambda a: (torch.polar(a.sigmoid(), a) * (1 - 0.5j) / (a + 2j)).conj().imag, self.pick())
+
+    def slope(self):
+        def function(a):
+            with torch.enable_grad():
+                a = a * 1 if a.requires_grad else a.detach().requires_grad_()
+                (found,) = torch.autograd.grad(a.sin().square().sum(), a, create_graph=True)
+            return found * 1
+
+        self.emit(function, self.pick())
+
+    def count(self):
+        counter, recent, limit = itertools.count(), deque([0], maxlen=2), self.random.choice([4, 12])
+        self.counts.append(0)
+
+        def in_list():
+            self.counts[0] += 1
+            return self.counts[0]
+
+        tick = self.random.choice([lambda: next(counter), in_list, lambda: recent.append(recent[-1] + 1) or recent[-1]])
+        self.emit(lambda a: a * (1 if tick() < limit else -1), self.pick())
+
+    def autocast(self):
+        operand, self.tolerance = self.pick(), 0.1
+        if shape := self.values[operand].shape:
+            matrix = self.weight((shape[-1], shape[-1]), shape[-1] ** -0.5)
+            self.emit(torch.autocast("cpu")(lambda a, b: F.linear(a.float(), b.float()).double()), operand, matrix)
+
+    def long_fold(self):
+        ramp = torch.linspace(1, 2, 100_000)
+        fold = self.random.choice([torch.mean, lambda a: a.cumsum(0)[-1] / len(a), torch.var])
+        self.emit(lambda a: a * fold(a.mean().float().tanh() + ramp).double(), self.pick())
+        self.tolerance = max(self.tolerance, 1e-4)
+
+    def state(self):
+        return [*self.kept.values(), *self.changed, torch.tensor(self.counts), torch.rand(2)]
+
+
+def check_effects(seed):
+    """A step with effects, through `scan`, `nn.Scan` or `while_loop`, against Python's loop."""
+    rng, found = random.Random(seed), []
+    way, reverse, checkpoint = rng.choice(["scan", "scan", "layer", "while"]), rng.random() < 0.3, rng.choice([None, 3])
+    for is_ours in (False, True):
+        step = EffectfulStep(seed)
+        options = {"reverse": reverse and way != "while"}
+        layer, results = Scan(step, **options, checkpoint=checkpoint, backend="native"), []
+
+        def run(backend, step=step, layer=layer, options=options):
+            if way == "while":
+                pick = lambda c: [leaf[c[1]] for leaf in step.xs]  # noqa: E731
+                loop = lambda c: c[1] < step.length, lambda c: (step(c[0], pick(c))[0], c[1] + 1)  # noqa: E731
+                return while_loop(*loop, (step.init, torch.tensor(0)), backend=backend)[0], []
+            layer.backend = backend
+            if way == "layer":
+                return layer(step.init, step.xs, steps=step.length)
+            return scan(step, step.init, step.xs, steps=step.length, **options, checkpoint=checkpoint, backend=backend)
+
+        # Twice, since the second call may find what the first has left in the caches.
+        for _ in range(2):
+            if is_ours:
+                with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+                    results.append(run("auto") if step.counts else _natively_if_it_can(run))
+            else:
+                carry, ys = python_loop(step, step.init, step.xs, steps=step.length, **options)
+                results.append((carry, [] if way == "while" else ys))
+        leaves = tensors(results) + step.state()
+        inputs = [leaf for leaf in step.init + step.xs + step.weights if leaf.requires_grad]
+        used = found[0][0] if found else [at for at, leaf in enumerate(leaves) if leaf.requires_grad]
+        found.append((used, leaves, gradients(leaves, inputs, used)))
+    assert_same(found[1][1:], found[0][1:], step.tolerance)
+
+
+def _natively_if_it_can(run):
+    """A refusal must have left everything as it was."""
+    try:
+        return run("native")
+    except UnsupportedError as refusal:
+        if not any(cause in str(refusal) for cause in ("branches on", "read different values")):
+            raise
+    return run("torch")
+
+
 if __name__ == "__main__":
-    first_seed, count = map(int, sys.argv[1:])
-    for each in range(first_seed, first_seed + count):
+    os.environ["BLOCKSPARSE_STRICT"] = "1"
+    (first_seed, count), mismatches = map(int, sys.argv[1:]), 0
+    for each, function in itertools.product(range(first_seed, first_seed + count), (check, check_effects)):
         try:
-            check(each)
+            function(each)
         except Exception as error:
-            print(each, type(error).__name__, " ".join(str(error).split())[:250], flush=True)
+            mismatches += 1
+            print(each, function.__name__, type(error).__name__, " ".join(str(error).split())[:250], flush=True)
+    sys.exit(mismatches > 0)

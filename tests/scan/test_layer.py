@@ -191,7 +191,7 @@ def test_copies_and_pickles_have_their_own_weights():
 
 
 def test_a_function_is_not_a_step():
-    with pytest.raises(TypeError, match="must be an nn.Module"):
+    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
         Scan(lambda h, x: (h, x))
 
 

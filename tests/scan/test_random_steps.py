@@ -1,8 +1,13 @@
 import pytest
 
-from .random_steps import check
+from .random_steps import check, check_effects
 
 
 @pytest.mark.parametrize("seed", range(300))
 def test_random_step_equals_the_loop(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_step_with_effects_leaves_what_the_loop_leaves(seed):
+    check_effects(seed)

@@ -17,6 +17,7 @@ from .plain import PlainLoop
 from .prepare import Bound
 from .problem import Problem
 from .run.passes import Passes
+from .run.planes import joined, split
 from .run.second_order import InPlainTorch, Rerun
 from .run.stretches import run_stretches
 from .step import FlatStep
@@ -93,13 +94,18 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     try:
         if bound.generator_states:
             set_states(generators, bound.generator_states)
-        carries, stacks = run_stretches(passes, bound.carries, xs, bound.captured, in_torch)
+        inputs = bound.carries, xs, bound.captured
+        carries, stacks = run_stretches(passes, *(map(split, inputs) if step.has_complex else inputs), in_torch)
     except BaseException as error:
         set_states(generators, now)
         if isinstance(error, Declined):
             error.located(bound.lines)
         raise
-    _put(bound, carries[count:])
+    if step.has_complex:
+        outputs = joined(trace, trace.outputs, carries + stacks)
+        carries, stacks = outputs[: len(trace.carries)], outputs[len(trace.carries) :]
+    if bound.homes:
+        _put(bound, carries[count:])
     if start:
         pairs = zip(loop.stacked(start), stacks, strict=True)
         stacks = [torch.cat(pair[:: -1 if problem.reverse else 1], problem.out_dim) for pair in pairs]

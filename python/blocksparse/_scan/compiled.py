@@ -192,6 +192,7 @@ class CompiledStep:
         # By captured plane, where it is not the plain one: the order of axes that reads its memory in order.
         orders = enumerate(trace.type(slot).memory_order() for slot, _ in step.planes(trace.captured))
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
+        self.has_complex = any(each.dtype.is_complex for each in trace.types)
         self.memory = MemoryPlan()
         # The input planes that some gradient reaches.
         self.reached: frozenset[int] = frozenset()

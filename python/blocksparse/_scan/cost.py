@@ -21,7 +21,7 @@ _CALL_OUT, _DRAW = 12e-6, 2e-6
 # The backward programs are not made until they are needed, and take about so many times the forward's time.
 _BACKWARD = 2.5
 # For each call: running a bound step, the same with its backward, a recording, and each operator that it records.
-_RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 50e-6, 200e-6, 300e-6, 22e-6
+_RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6, 25e-6
 
 # The position of the right-hand matrix.
 _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "baddbmm": 2}

@@ -44,14 +44,18 @@ class PlainLoop:
 
     def advance(self, slices: Iterator[Sequence[Tensor]]) -> None:
         """Take a step for each of `slices`, as long as there are steps to take."""
-        step, args = self.problem.step, self.problem.args
+        problem = self.problem
         for x in () if self.is_finished else slices:
             if self.ys:
-                self.accept(*step(self.carry, x, args))
+                self.accept(*problem.step(self.carry, x, problem.args))
             else:
-                self.accept(*step(private_copies(self.carry), private_copies(x), args))
+                copies = private_copies([*self.carry, *x])
+                self.accept(*problem.step(copies[: len(self.carry)], copies[len(self.carry) :], problem.args))
             if self.is_finished:
                 return
+            if problem.step is problem.user_step and not problem.stops:
+                self.carry = problem.user_step.repeat(self.carry, slices, problem.args, self.ys)
+                self.is_finished = len(self.ys) == problem.length
 
     def stacked(self, steps: int | None = None) -> Leaves:
         """The outputs of the first so many steps."""

@@ -25,15 +25,15 @@ MOST_CACHED = 256
 class Bound(NamedTuple):
     """A compiled step, with what one call gives it."""
 
+    # Before step `start`: the scan's own, then the hidden ones.
+    carries: Leaves
+    captured: Leaves
     step: CompiledStep
     engine: Engine
     # The steps before this one are the plain loop's.
     start: int
-    # Before that step: the scan's own, then the hidden ones.
-    carries: Leaves
     # Where each hidden carry is kept.
     homes: list[list[Home]]
-    captured: Leaves
     constants: Constants
     # What to set the generators to first, if anything.
     generator_states: Leaves | None
@@ -42,6 +42,9 @@ class Bound(NamedTuple):
     needs_grad: list[bool]
     # Whether its first recording is all that a later call will need.
     is_known: bool
+
+    def given(self, carries: Leaves, captured: Leaves) -> "Bound":
+        return Bound(carries, captured, *self[2:])
 
 
 class _Known(NamedTuple):

@@ -19,7 +19,9 @@ _DEEPEST_CLOSURE = 2
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
-    if type(value) is not int and (isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__")):
+    if type(value) is int and least is None:
+        return value
+    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
         raise ScanError(f"{name} must be an int, got {value!r}")
     if least is not None and value < least:
         raise ScanError(f"{name} must be at least {least}, got {value}")
@@ -36,6 +38,8 @@ def carry_nesting(init: Any) -> Nesting:
 
 def _time_first(nesting: Nesting, dim: int) -> Leaves:
     leaves = nesting.tensors
+    if nesting.is_bare and dim == 0 and leaves[0].ndim:
+        return leaves
     axis = dim + leaves[0].ndim if dim < 0 and leaves else dim
     for index, leaf in enumerate(leaves):
         if not 0 <= axis < leaf.ndim:

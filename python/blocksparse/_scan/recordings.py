@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -24,31 +25,32 @@ _MOST_STATES = 4
 _loans = itertools.count()
 
 
+_kind = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
 def _layouts(tensors: Leaves) -> list[Hashable]:
-    return [(each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in tensors]
+    return [*map(_kind, tensors), *map(torch.Tensor.stride, tensors)]
 
 
-def _by_value_or_id(things: Any) -> Hashable:
+def _by_value_or_id(thing: Any) -> Hashable:
     """An entry keeps the objects of its setting alive, so their ids are not used again."""
-    return tuple([repr(each) if type(each) in SCALARS else id(each) for each in things])
+    return repr(thing) if type(thing) in SCALARS else id(thing)
 
 
 def setting_of(problem: Problem) -> Hashable:
     """All that decides what the step does, but for the objects that it is made of."""
     step = problem.user_step
-    trees = [step.carry, step.x] if step.args is None else [step.carry, step.x, step.args]
-    return (
-        _by_value_or_id(problem.roots.values()),
-        *[
-            each.key() if not each.others else (each.key(), _by_value_or_id(each.others.values()))
-            for each in trees
-        ],
-        *[(leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) for leaf in problem.init],
-        *[(leaf.shape[1:], leaf.dtype, leaf.requires_grad) for leaf in problem.xs],
-        *_layouts(problem.args),
-        (problem.checkpoint, problem.stops, torch.is_grad_enabled(), torch.get_default_dtype()),
-        private.ambient_modes(problem.init),
-    )
+    parts: list[Any] = [problem.checkpoint, problem.stops, torch.is_grad_enabled(), torch.get_default_dtype()]
+    parts += private.ambient_modes(problem.init), *map(_by_value_or_id, problem.roots.values())
+    for nesting in step.carry, step.x, step.args:
+        if nesting is None or nesting.is_bare:
+            parts.append(nesting is None)
+        else:
+            parts += nesting.key(), *map(_by_value_or_id, nesting.others.values())
+    parts += map(_kind, problem.init)
+    for leaf in problem.xs:
+        parts += leaf.shape[1:], leaf.dtype, leaf.device, leaf.requires_grad
+    return *parts, *_layouts(problem.args)
 
 
 class _Entry(NamedTuple):
@@ -74,7 +76,7 @@ class _Entry(NamedTuple):
 
     def bind(self, problem: Problem) -> "Bound | None":
         bound = self.bound
-        hidden = [homes[0].get() for homes in bound.homes]
+        hidden = [homes[0].get() for homes in bound.homes] if bound.homes else []
         if hidden:
             flags = bound.needs_grad[len(problem.init) :]
             if (
@@ -98,7 +100,7 @@ class _Entry(NamedTuple):
                 for at, each in enumerate(captured)
             ]
         problem.known_y = self.y
-        return bound._replace(carries=problem.init + hidden, captured=captured)
+        return bound.given(problem.init + hidden, captured)
 
 
 def _hidden_kinds(tensors: Leaves) -> list[Hashable]:

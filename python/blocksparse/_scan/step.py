@@ -1,6 +1,6 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import NoneType
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import ScanError
-from .torch_private import version
+from .torch_private import versions
 from .trees import NUMBERS, Leaves, Nesting, filled, outline_of
 
 # From the carry, the slices of `xs` and the tensors among the further arguments, to the next carry and `y`.
@@ -71,8 +71,8 @@ class Step:
         self.y: Nesting | None = None
         self._carry_kinds = kinds_of(carry.tensors)
         self._y_kinds: list[Kind] = []
-        self._y_has_numbers = self._y_is_like_carry = False
-        self._device = carry.tensors[0].device if carry.tensors else None
+        self._y_has_numbers = False
+        self._device = self._carry_kinds[0][2] if carry.tensors else None
         # The body of torch's own loop operators must not read the sizes kept here, which may be symbolic.
         self.is_checked = True
 
@@ -81,19 +81,42 @@ class Step:
         new_carry = self.carry.flatten(carry_tree)
         if self.is_checked and kinds_of(new_carry) != self._carry_kinds:
             _refuse_kinds(self.carry, new_carry, self._carry_kinds)
-        # Many steps return one tensor twice, and it need not be checked twice.
-        if self._y_is_like_carry and y_tree is carry_tree:
-            return new_carry, new_carry
         return new_carry, self.flatten_y(y_tree)
+
+    def repeat(self, carry: Leaves, slices: Iterable[Sequence[Tensor]], args: Leaves, ys: list[Leaves]) -> Leaves:
+        """Call it for each of `slices`, once it has been called before. It adds to `ys`, and gives the last carry."""
+        if not (self.carry.is_bare and self.x.is_bare and self.y is not None and self.y.is_bare):
+            for x in slices:
+                carry, y = self(carry, x, args)
+                ys.append(y)
+            return carry
+        # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
+        function, more = self.function, () if self.args is None else self.args.unflatten(args)
+        (state,), (kind,), (y_kind,) = carry, self._carry_kinds, self._y_kinds
+        for (sample,) in slices:
+            before = versions((state, sample))
+            result = function(state, sample, *more)
+            if versions((state, sample)) != before or type(result) is not tuple or len(result) != 2:
+                self._check_call([state], [sample], before, result)
+            state, output = result
+            if type(state) is not Tensor or (state.shape, state.dtype, state.device) != kind:
+                _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)
+            if output is not state or kind != y_kind:
+                (output,) = self.flatten_y(output)
+            ys.append([output])
+        return [state]
 
     def call_on_leaves(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> Sequence[Any]:
         """The two trees that the function returns."""
-        given = [*carry, *x] if not torch.compiler.is_dynamo_compiling() else []
-        versions = list(map(version, given))
+        before = versions((*carry, *x))
         more = () if self.args is None else self.args.unflatten(args)
-        result = self.function(self.carry.unflatten(carry), self.x.unflatten(x), *more)
-        if versions != list(map(version, given)):
-            index = next(index for index, leaf in enumerate(given) if version(leaf) != versions[index])
+        result: Sequence[Any] = self.function(self.carry.unflatten(carry), self.x.unflatten(x), *more)
+        self._check_call(carry, x, before, result)
+        return result
+
+    def _check_call(self, carry: Leaves, x: Sequence[Tensor], before: list[int], result: Any) -> None:
+        if (after := versions((*carry, *x))) != before:
+            index = next(index for index, count in enumerate(after) if count != before[index])
             nesting, index = (self.carry, index) if index < len(carry) else (self.x, index - len(carry))
             raise ScanError(
                 f"the step modified its argument {nesting.tensor_name(index)} in place; write a = a + b for a += b"
@@ -101,7 +124,6 @@ class Step:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             size = f" of {len(result)} items" if isinstance(result, (tuple, list)) else ""
             raise ScanError(f"the step must return a pair (carry, y), not a {type(result).__name__}{size}")
-        return result
 
     def flatten_y(self, tree: Any) -> Leaves:
         if self.y is None and not isinstance(tree, Tensor):
@@ -112,7 +134,6 @@ class Step:
             self.y = Nesting("y", tree, (NoneType,))
             y, self.y.tensors = self.y.tensors, []
             self._y_kinds = kinds_of(y)
-            self._y_is_like_carry = self.y.is_bare and self.carry.is_bare and self._y_kinds == self._carry_kinds
             return y
         y = self.y.flatten(tree)
         if self.is_checked and kinds_of(y) != self._y_kinds:

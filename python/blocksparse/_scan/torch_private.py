@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,10 @@ without_torch_functions = torch._C.DisableTorchFunction
 _GLOBAL_HOOKS = {
     f"torch's global {kind}": getattr(module_internals, f"_global_{kind}") for kind in _HOOK_KINDS
 }
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_is_wrapped, _is_batched = torch._C._functorch.is_functorch_wrapped_tensor, torch._C._functorch.is_legacy_batchedtensor
+_version = attrgetter("_version")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
@@ -46,18 +51,15 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
-def has_dispatch_modes() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack())
-
-
 def pytree_node(kind: type) -> Any:
     """How torch opens and rebuilds a container of this type, if it does."""
     return pytree.SUPPORTED_NODES.get(namedtuple if pytree.is_namedtuple_class(kind) else kind)
 
 
 def is_autocast(leaves: Sequence[Tensor]) -> bool:
-    device = leaves[0].device.type if leaves and not leaves[0].is_cpu else "cpu"
-    return device != "meta" and torch.is_autocast_enabled(device)
+    if not leaves or leaves[0].is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return not leaves[0].is_meta and torch.is_autocast_enabled(leaves[0].device.type)
 
 
 without_autocast = torch._C._DisableAutocast
@@ -100,17 +102,26 @@ def is_building_graph() -> bool:
     """Whether `make_fx` or `torch.export` is watching."""
     if is_exporting():
         return True
+    if not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack():
+        return False
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
 
 
-def is_jit_tracing() -> bool:
-    return bool(torch._C._is_tracing())
-
-
 def has_values(tensor: Tensor) -> bool:
-    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    return not (faking or tensor.is_meta or isinstance(tensor, FakeTensor))
+    faking = torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE) is not None
+    return not (faking or tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor)))
+
+
+def why_watched() -> str | None:
+    """What is watching or transforming this thread's operators, so that an engine must not bypass them."""
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "it is inside a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation is on"
+    if torch._C._is_tracing():
+        return "torch.jit.trace is watching"
+    return "a TorchDispatchMode is active" if torch._C._len_torch_dispatch_stack() else None
 
 
 def in_functorch_transform() -> bool:
@@ -124,12 +135,9 @@ def in_dual_level() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is nothing more than strided memory."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
-        and not torch._is_functional_tensor(tensor)
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or _is_wrapped(tensor) or _is_batched(tensor) or torch._is_functional_tensor(tensor))
     )
 
 
@@ -139,6 +147,16 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Dynamo has none to give."""
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def unchanged(tensor: Tensor, since: int) -> Tensor:

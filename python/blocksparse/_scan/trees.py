@@ -147,7 +147,7 @@ class Nesting:
 
     def key(self) -> Hashable:
         """The containers, and where the leaves are that are no tensors. The keys of some containers are lists."""
-        return self.count if self._is_flat else None if self.is_bare else (repr(self.outline), *self.others)
+        return self.count if self._is_flat else (repr(self.outline), *self.others)
 
     def place_name(self, place: int) -> str:
         return self.name + _paths(self.outline)[place]
@@ -166,9 +166,9 @@ class Nesting:
 
     def flatten(self, tree: Any) -> Leaves:
         """The tensors of a tree like the example. Its Python numbers replace those kept here."""
-        if self.is_bare:
-            parts = [tree]
-        elif self._is_flat and type(tree) is tuple and len(tree) == self.count:
+        if self.is_bare and isinstance(tree, Tensor):
+            return [tree]
+        if self._is_flat and type(tree) is tuple and len(tree) == self.count:
             parts = list(tree)
         else:
             parts = self.parts(tree)

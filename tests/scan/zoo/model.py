@@ -1,3 +1,4 @@
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,6 @@ def weight(*shape, scale=1.0):
 
 def mlp(*sizes, activation=torch.nn.Tanh):
     layers = [torch.nn.Linear(*sizes[:2])]
-    for pair in zip(sizes[1:], sizes[2:], strict=False):
+    for pair in pairwise(sizes[1:]):
         layers += [activation(), torch.nn.Linear(*pair)]
     return torch.nn.Sequential(*layers)

@@ -45,7 +45,7 @@ def overwrite(tensor: Tensor, value: Tensor, counts_change: bool) -> None:
 
 
 def states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
-    return [generator.get_state() for generator in generators]
+    return list(map(torch.Generator.get_state, generators))
 
 
 def set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ _CAUSES: dict[Any, str] = {
 _READS = {
     getattr(Tensor, name) for name in ("item", "__bool__", "__int__", "__float__", "__index__", "__complex__")
 }
+_COMPILED = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
 _FROM_LISTS = {
     torch.tensor,
@@ -72,7 +74,7 @@ class FunctionWatcher(TorchFunctionMode):
 
     @private.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, private.HigherOrderOperator):
+        if type(func) not in _COMPILED and isinstance(func, private.HigherOrderOperator):
             self._recorder.object_to(f"{func} is a higher-order operator")
             return private.call_higher_order(func, args, kwargs or {})
         if func not in _WATCHED:

@@ -7,7 +7,7 @@ import torch
 
 from .. import torch_private as private
 from ..torch_private import Operator
-from .trace import OperatorCall, Slot, as_results, decode
+from .trace import OperatorCall, Slot
 
 aten = torch.ops.aten
 
@@ -73,4 +73,4 @@ def written_slots(call: OperatorCall) -> list[Slot]:
     written = [call.argument(*each) for each in facts.written]
     if facts.updates_statistics and call.args[5]:
         written += call.args[3:5]
-    return [slot for slot in as_results(decode(tuple(written), lambda slot: slot)) if slot is not None]
+    return [slot for each in written for slot in (each if type(each) is tuple else (each,)) if slot is not None]

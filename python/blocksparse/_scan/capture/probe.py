@@ -27,16 +27,11 @@ _RESEEDING = frozenset(("manual_seed", "seed", "set_state", "set_rng_state", "fo
 
 
 def check_setting(inputs: Leaves) -> None:
-    if private.in_functorch_transform():
-        raise Declined("it is inside a torch.func transform")
-    if private.in_dual_level():
-        raise Declined("forward-mode differentiation is on")
-    if private.is_jit_tracing():
-        raise Declined("torch.jit.trace is watching")
-    if private.has_dispatch_modes():
-        raise Declined("a TorchDispatchMode is active")
+    if (cause := private.why_watched()) is not None:
+        raise Declined(cause)
+    device = inputs[0].device if inputs else None
     for tensor in inputs:
-        check_tensor(tensor, "a leaf of init, xs or args", inputs[0].device)
+        check_tensor(tensor, "a leaf of init, xs or args", device)
 
 
 def roots_of(problem: Problem) -> dict[str, object]:

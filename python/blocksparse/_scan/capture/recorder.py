@@ -227,7 +227,7 @@ class Recorder(DispatchMode):
         return tensor
 
     def _check_writes(self, call: OperatorCall) -> None:
-        for target in [self.tensor(slot) for slot in written_slots(call)]:
+        for target in [self.tensors[slot.index] for slot in written_slots(call)]:
             if not private.is_plain(target):
                 self.object_to(f"{call.operator} changes a tensor that is not a plain dense one")
             elif owners := self.owners(target):

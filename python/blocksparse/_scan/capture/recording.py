@@ -66,7 +66,7 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     return alike and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def check_tensor(tensor: Tensor, role: str, device: torch.device) -> None:
+def check_tensor(tensor: Tensor, role: str, device: torch.device | None) -> None:
     if not private.is_plain(tensor):
         raise Declined(f"{role} is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})")
     if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):

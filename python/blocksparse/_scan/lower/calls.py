@@ -33,7 +33,6 @@ def _functional_name(operator: Operator) -> str:
     return _IN_PLACE_SHIFTS.get(name, name if name.endswith("__") else name.removesuffix("_"))
 
 
-@cache
 def _entry(operator: Operator) -> Entry | None:
     return TABLE.get(_functional_name(operator))
 

@@ -10,7 +10,7 @@ from ..trees import Leaves
 from .function import InTorch, apply
 from .noise import bytes_per_step, draw_noise
 from .passes import Inputs, Passes
-from .planes import joined, split
+from .planes import split
 
 _MOST_NOISE_BYTES = 32 << 20
 # A scan that may stop runs so many steps, and then each time four times as many.
@@ -33,15 +33,16 @@ def _sizes(passes: Passes) -> Iterator[int]:
 def run_stretches(
     passes: Passes, carries: Leaves, xs: Leaves, captured: Leaves, in_torch: Callable[[Leaves], InTorch]
 ) -> tuple[Leaves, Leaves]:
-    """The final carries and the stacks. `in_torch` takes the states of the generators before a stretch."""
+    """The final carries and the stacks, all as planes. `in_torch` takes the states of the generators before a stretch."""
     step, trace, generators = passes.step, passes.step.trace, passes.constants.generators
-    carries, xs, captured, draws = split(carries), split(xs), split(captured), step.lowered.draws
-    order, stacks = -1 if passes.reverse else 1, []
-    sizes: Iterator[int] = _sizes(passes) if draws or step.stop is not None else iter([passes.length])
+    draws, order, stacks = step.lowered.draws, -1 if passes.reverse else 1, []
+    if not draws and step.stop is None:
+        outputs, _ = apply(passes, Inputs(carries, xs, captured, []), in_torch(states_of(generators)))
+        return outputs[: len(carries)], outputs[len(carries) :]
     pieces: Iterator[Leaves] = repeat(xs)
-    if xs and (draws or step.stop is not None) and len(known := list(_sizes(passes))) > 1:
+    if xs and len(known := list(_sizes(passes))) > 1:
         pieces = map(list, zip(*(leaf.split(known[::order])[::order] for leaf in xs), strict=True))
-    for size, piece in zip(sizes, pieces, strict=False):
+    for size, piece in zip(_sizes(passes), pieces, strict=False):
         states = states_of(generators)
         noise = (
             split(draw_noise(draws, passes.constants, size, passes.reverse, trace.device)) if draws else []
@@ -60,5 +61,4 @@ def run_stretches(
     if len(stacks) > 1:
         by_leaf = zip(zip(*stacks[::order], strict=True), passes.stack_axes, strict=True)
         ys = [torch.cat(parts, axis) for parts, axis in by_leaf]
-    count = len(trace.carries)
-    return joined(trace, trace.outputs[:count], carries), joined(trace, trace.outputs[count:], ys)
+    return carries, ys

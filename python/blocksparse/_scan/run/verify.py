@@ -24,8 +24,9 @@ from .planes import joined, split
 
 _MOST_RELATIVE_ERROR = 0.03
 _SHAKES = 4
-# Our rounding may be this many times worse than what the shaken inputs show.
-_SLACK = 8
+# Our rounding may be this many times worse than what the shaken inputs show. Sixteen-bit floats are rounded just
+# where torch rounds them.
+_SLACK, _SLACK_IN_16_BITS = 8, 1
 # So few elements may lie on the other side of a threshold.
 _MOST_WRONG_SHARE = 0.001
 
@@ -51,7 +52,7 @@ def _is_close(ours: Tensor | None, theirs: Tensor | None, precision: float, spre
     bound = (
         tolerance * _magnitude(theirs.detach()) if theirs is not None and theirs.is_floating_point() else 0
     )
-    is_wrong = _distance(ours, theirs) > bound + _SLACK * spread
+    is_wrong = _distance(ours, theirs) > bound + spread * (_SLACK if tolerance < _MOST_RELATIVE_ERROR else _SLACK_IN_16_BITS)
     return bool(is_wrong.sum() <= _MOST_WRONG_SHARE * is_wrong.numel())
 
 
