@@ -1,10 +1,12 @@
 """The small byte-level language model that `blocksparse train` trains, written with the public API alone."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from . import BlockPattern2d, BlockSparseConfig, TopKBlocks, attention, scan
-from .nn import LatentMLP
+from . import BlockPattern2d, BlockSparseConfig, TopKBlocks, attention
+from .nn import LatentMLP, Scan
 
 __all__ = ["ByteModel"]
 
@@ -66,23 +68,33 @@ class _Layer(nn.Module):
         return x
 
 
+class _MovingAverage(nn.Module):
+    def forward(self, state: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        gate, update = inputs.chunk(2, dim=-1)
+        state = state + torch.sigmoid(gate) * (update - state)
+        return state, state
+
+
 class _Recurrence(nn.Module):
     """A moving average whose rate each byte sets for itself."""
 
     def __init__(self, backend: str) -> None:
         super().__init__()
-        self.backend = backend
         self.inputs = nn.Linear(_WIDTH, 2 * _WIDTH)
         self.out = nn.Linear(_WIDTH, _WIDTH)
+        self._add_scan(backend)
 
-    @staticmethod
-    def step(state: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        gate, update = inputs.chunk(2, dim=-1)
-        state = state + torch.sigmoid(gate) * (update - state)
-        return state, state
+    def _add_scan(self, backend: str) -> None:
+        self.scan = Scan(_MovingAverage(), dim=1, out_dim=1, backend=backend)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Pickles of version 0.1 have a back end in place of the layer.
+        if "backend" in state:
+            self._add_scan(self.__dict__.pop("backend"))
 
     def run(self, state: Tensor, inputs: Tensor) -> Tensor:
-        states: Tensor = scan(self.step, state, inputs, dim=1, out_dim=1, backend=self.backend)[1]
+        states: Tensor = self.scan(state, inputs)[1]
         return states
 
     def forward(self, x: Tensor) -> Tensor:
