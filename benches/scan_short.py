@@ -54,7 +54,9 @@ def compare(label, step, init, xs, ours, targets, peer=python_loop, most=300):
     check_agreement(label, [ours(step, init, xs)[1]], [expected])
     cotangent = torch.randn_like(expected)
     with torch.no_grad():
-        times = race({name: lambda run=run: run(step, init, xs) for name, run in runs.items()}, seconds=0.2, most=most)
+        times = race(
+            {name: lambda run=run: run(step, init, xs) for name, run in runs.items()}, seconds=0.2, most=most
+        )
     report(f"{label} forward", times, target=targets[0])
     trains = {
         name: lambda run=run: torch.autograd.grad(run(step, init, xs)[1], inputs, cotangent)
@@ -77,7 +79,15 @@ if __name__ == "__main__":
     gru, decay, image = Recurrent(nn.GRUCell(32, 64)), Decay(), torch.zeros(8, 64, 16, 16)
     compare("GRU, 8 steps", gru, torch.zeros(4, 64), torch.randn(8, 4, 32), scan, (0.85, 0.85))
     for length in (2, 4, 16, 24, 32, 48, 64, 256):
-        compare(f"GRU, {length} steps", gru, torch.zeros(4, 64), torch.randn(length, 4, 32), scan, (0.9, 0.9), torch_backend)
+        compare(
+            f"GRU, {length} steps",
+            gru,
+            torch.zeros(4, 64),
+            torch.randn(length, 4, 32),
+            scan,
+            (0.9, 0.9),
+            torch_backend,
+        )
     compare("ConvLSTM", ConvLSTM(64), (image, image), torch.randn(10, *image.shape), scan, (0.9, 0.9))
     compare("Scan, GRU", gru, torch.zeros(1, 64), torch.randn(16, 1, 32), as_layer(gru), (4, 3))
     compare("Scan, a·h + x", decay, torch.zeros(8), torch.randn(32, 8), as_layer(decay), (2, 2))

@@ -16,7 +16,11 @@ from scan.zoo import MAKERS
 STEPS = 200
 # The names, and the targets for their geometric mean and for each.
 GROUPS = [
-    ("euler_maruyama gaussian_rssm categorical_rssm particle_filter lstm_with_dropout zoneout sampling_decoder", 4, None),
+    (
+        "euler_maruyama gaussian_rssm categorical_rssm particle_filter lstm_with_dropout zoneout sampling_decoder",
+        4,
+        None,
+    ),
     ("complex_lru", None, 20),
     (
         "batch_norm_gru spectral_norm_rnn weight_norm_rnn orthogonal_rnn snntorch_init_hidden hamiltonian_net "
@@ -56,7 +60,9 @@ def training(name, is_ours):
             getattr(neuron, "reset_mem", lambda: None)()
         _, ys = blocksparse.scan(*model[:3], backend="native") if is_ours else python_loop(*model[:3])
         outputs = [leaf for leaf in tree_leaves(ys) if leaf.requires_grad]
-        return outputs, torch.autograd.grad(sum(leaf.float().square().mean() for leaf in outputs), model.weights(), allow_unused=True)
+        return outputs, torch.autograd.grad(
+            sum(leaf.float().square().mean() for leaf in outputs), model.weights(), allow_unused=True
+        )
 
     return call
 
@@ -70,8 +76,10 @@ def sinkhorn(is_ours):
         return f, g, (f - state[0]).abs().max()
 
     def call():
-        arguments = lambda state: state[2] > 1e-3, body, (margin * 0, margin * 0, torch.tensor(1.0))  # noqa: E731
-        f, g, _ = blocksparse.while_loop(*arguments, backend="native") if is_ours else python_while(*arguments)
+        arguments = lambda state: state[2] > 1e-3, body, (margin * 0, margin * 0, torch.tensor(1.0))
+        f, g, _ = (
+            blocksparse.while_loop(*arguments, backend="native") if is_ours else python_while(*arguments)
+        )
         plan = (f[:, None] + g - cost / 0.01).exp()
         return [plan[None]], torch.autograd.grad((plan * cost).sum(), cost)
 

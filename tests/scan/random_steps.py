@@ -205,8 +205,8 @@ def check(seed):
 
 
 LEFT_TO_TORCH = [
-    lambda a: a.logcumsumexp(-1) - 1, lambda a: torch.fft.fft(a).real / a.shape[-1], lambda a: torch.special.i0(a.tanh()),
-    lambda a: a.flatten().topk(1).values * a.tanh(),
+    lambda a: a.logcumsumexp(-1) - 1, lambda a: torch.fft.fft(a).real / a.shape[-1],
+    lambda a: torch.special.i0(a.tanh()), lambda a: a.flatten().topk(1).values * a.tanh(),
 ]  # fmt: skip
 DRAWS = [
     lambda a: a + 0.1 * torch.randn_like(a), lambda a: F.dropout(a, 0.25), lambda a: a * torch.rand(()),
@@ -282,14 +282,18 @@ class EffectfulStep(RandomStep, torch.nn.Module):
             self.counts[0] += 1
             return self.counts[0]
 
-        tick = self.random.choice([lambda: next(counter), in_list, lambda: recent.append(recent[-1] + 1) or recent[-1]])
+        tick = self.random.choice(
+            [lambda: next(counter), in_list, lambda: recent.append(recent[-1] + 1) or recent[-1]]
+        )
         self.emit(lambda a: a * (1 if tick() < limit else -1), self.pick())
 
     def autocast(self):
         operand, self.tolerance = self.pick(), 0.1
         if shape := self.values[operand].shape:
             matrix = self.weight((shape[-1], shape[-1]), shape[-1] ** -0.5)
-            self.emit(torch.autocast("cpu")(lambda a, b: F.linear(a.float(), b.float()).double()), operand, matrix)
+            self.emit(
+                torch.autocast("cpu")(lambda a, b: F.linear(a.float(), b.float()).double()), operand, matrix
+            )
 
     def long_fold(self):
         ramp = torch.linspace(1, 2, 100_000)
@@ -304,7 +308,11 @@ class EffectfulStep(RandomStep, torch.nn.Module):
 def check_effects(seed):
     """A step with effects, through `scan`, `nn.Scan` or `while_loop`, against Python's loop."""
     rng, found = random.Random(seed), []
-    way, reverse, checkpoint = rng.choice(["scan", "scan", "layer", "while"]), rng.random() < 0.3, rng.choice([None, 3])
+    way, reverse, checkpoint = (
+        rng.choice(["scan", "scan", "layer", "while"]),
+        rng.random() < 0.3,
+        rng.choice([None, 3]),
+    )
     for is_ours in (False, True):
         step = EffectfulStep(seed)
         options = {"reverse": reverse and way != "while"}
@@ -313,12 +321,14 @@ def check_effects(seed):
         def run(backend, step=step, layer=layer, options=options):
             if way == "while":
                 pick = lambda c: [leaf[c[1]] for leaf in step.xs]  # noqa: E731
-                loop = lambda c: c[1] < step.length, lambda c: (step(c[0], pick(c))[0], c[1] + 1)  # noqa: E731
+                loop = lambda c: c[1] < step.length, lambda c: (step(c[0], pick(c))[0], c[1] + 1)
                 return while_loop(*loop, (step.init, torch.tensor(0)), backend=backend)[0], []
             layer.backend = backend
             if way == "layer":
                 return layer(step.init, step.xs, steps=step.length)
-            return scan(step, step.init, step.xs, steps=step.length, **options, checkpoint=checkpoint, backend=backend)
+            return scan(
+                step, step.init, step.xs, steps=step.length, **options, checkpoint=checkpoint, backend=backend
+            )
 
         # Twice, since the second call may find what the first has left in the caches.
         for _ in range(2):
@@ -353,5 +363,7 @@ if __name__ == "__main__":
             function(each)
         except Exception as error:
             mismatches += 1
-            print(each, function.__name__, type(error).__name__, " ".join(str(error).split())[:250], flush=True)
+            print(
+                each, function.__name__, type(error).__name__, " ".join(str(error).split())[:250], flush=True
+            )
     sys.exit(mismatches > 0)

@@ -87,7 +87,13 @@ def sine(h, x):
 
 @pytest.mark.parametrize(
     ("dtype", "factor"),
-    [(torch.float32, torch.nan), (torch.bfloat16, 1.12), (torch.float32, 1.04), (torch.float32, 1.002), (torch.float64, 1.000001)],
+    [
+        (torch.float32, torch.nan),
+        (torch.bfloat16, 1.12),
+        (torch.float32, 1.04),
+        (torch.float32, 1.002),
+        (torch.float64, 1.000001),
+    ],
 )
 def test_a_program_that_is_off_is_declined(wrong_formula, dtype, factor):
     wrong_formula("sin", lambda x: x.map("sin") * factor)
@@ -136,7 +142,10 @@ def test_auto_takes_the_loop_where_that_is_faster():
     def gru(length):
         return explain(lambda h, x: (cell(x, h),) * 2, torch.zeros(4, 64), torch.zeros(length, 4, 32))
 
-    assert [(gru(length).native, gru(length).backend) for length in (8, 200)] == [(True, "torch"), (True, "native")]
+    assert [(gru(length).native, gru(length).backend) for length in (8, 200)] == [
+        (True, "torch"),
+        (True, "native"),
+    ]
     images = torch.zeros(100, 8, 64, 16, 16)
     heavy = explain(lambda h, x: (gates(h + x), None), images[0], images)
     assert (heavy.backend, heavy.left_to_torch[0]) == ("torch", "aten.convolution.default")
@@ -151,5 +160,7 @@ def test_no_module_of_scan_imports_itself_by_way_of_others():
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
                 files = [base / each.name for each in node.names] + [base]
-                imports[path] |= {each.with_suffix(".py") for each in files if each.with_suffix(".py").exists()}
+                imports[path] |= {
+                    each.with_suffix(".py") for each in files if each.with_suffix(".py").exists()
+                }
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) >= len(imports)

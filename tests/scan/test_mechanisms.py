@@ -189,6 +189,28 @@ def test_a_changed_tensor_that_is_also_an_output_or_an_input():
     assert (xs == 1).all()
 
 
+def test_an_output_that_the_next_step_will_change():
+    def make():
+        state = {"v": torch.zeros(3, dtype=torch.float64)}
+
+        def step(h, x):
+            state["v"] += x
+            state["v"] = state["v"] * 0.5
+            return h, state["v"]
+
+        return Model(step, leaf(3), leaf(100, 3).detach())
+
+    with pytest.warns(FallbackWarning, match="also returns"):
+        assert_leaves_the_same(make, scan)
+
+
+def test_a_long_fused_lstm():
+    lstm = nn.LSTM(3, 3)
+    assert_equals_loop(
+        lambda h, x: (lstm(x + h)[0][-1],) * 2, torch.zeros(2, 3), torch.randn(3, 20, 2, 3), lstm.parameters()
+    )
+
+
 def test_a_weight_that_the_step_itself_updates():
     def make():
         w = leaf(3)

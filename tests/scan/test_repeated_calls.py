@@ -94,6 +94,11 @@ def test_a_step_that_turns_impure_falls_back(make):
     assert_same(*results)
 
 
+def test_a_number_that_the_backward_has_built_in():
+    for eps in (0.2, 0.2, 0.1):
+        assert_equals_loop(step_through(lambda x, eps=eps: torch.logit(x, eps)), leaf(3), leaf(20, 3))
+
+
 def test_numbers_that_only_the_backward_uses_follow_those_of_the_forward():
     for slope in (0.1, 0.1, 0.3, 0.3):
         assert_equals_loop(

@@ -10,7 +10,7 @@ from blocksparse import FallbackWarning, Loop, ScanError, while_loop
 from .compare import assert_same, gradients, leaf
 
 
-@pytest.fixture(params=["native", "torch"])
+@pytest.fixture(params=["auto", "native", "torch"])
 def backend(request):
     return request.param
 

@@ -94,8 +94,10 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     try:
         if bound.generator_states:
             set_states(generators, bound.generator_states)
-        inputs = bound.carries, xs, bound.captured
-        carries, stacks = run_stretches(passes, *(map(split, inputs) if step.has_complex else inputs), in_torch)
+        carries, captured = bound.carries, bound.captured
+        if step.has_complex:
+            carries, xs, captured = split(carries), split(xs), split(captured)
+        carries, stacks = run_stretches(passes, carries, xs, captured, in_torch)
     except BaseException as error:
         set_states(generators, now)
         if isinstance(error, Declined):

@@ -98,7 +98,8 @@ def _program(
 
     def ports(wires: Any) -> list[Port]:
         return [
-            Port(*wire, graph.nodes[node].shape, STORED_AS[graph.nodes[node].kind]) for wire, node in wires
+            Port(role, number, graph.nodes[node].shape, STORED_AS[graph.nodes[node].kind])
+            for (role, number), node in wires
         ]
 
     computed = (graph.nodes[node].only_op() for node in needed - set(slices.values()))

@@ -25,7 +25,7 @@ class Declined(Exception):
 
     def located(self, lines: Mapping[int, Line]) -> "Declined":
         """The same refusal, with the line of the user's code in its message."""
-        if self.position in lines:
+        if self.position is not None and self.position in lines:
             self.args = (f"{self} ({describe_line(lines[self.position])})",)
         self.position = None
         return self

@@ -33,7 +33,7 @@ def settled(carry: Nesting, tree: Any, running: Tensor | None = None) -> Any:
             check_same_kind(new.name, (old.shape, dtype, old.device), kinds_of([part])[0])
         if running is not None:
             check_rows(new, new.tensors, running.shape[0])
-            start = old if is_made or (place in carry.others and old is not None) else 0
+            start: Any = old if is_made or (place in carry.others and old is not None) else 0
             parts[place] = new.unflatten(
                 [
                     by_row(running, leaf, start.to(leaf.dtype) if is_made else leaf.new_full((), start))

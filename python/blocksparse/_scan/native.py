@@ -128,14 +128,14 @@ class Attempt:
             except Fault:
                 # The value of a tensor that the step reads into Python may have changed since it was recorded.
                 recordings.forget(setting)
-        if is_short and self._backend == "auto" and setting in recordings.declined:
+        if is_short and self._backend == "auto" and setting in recordings.declined.copy():
             return None
         # New identities, so that an argument is not taken for an attribute or a global that is the same tensor now.
         problem.args = [leaf.view_as(leaf) for leaf in problem.args]
         try:
             bound = self._prepare(engine)
         except Declined:
-            recordings.declined.add(setting)
+            recordings.declined.append(setting)
             raise
         is_kept = (
             bound is not None and self._probe is not None and recordings.keep(setting, bound, self._probe)

@@ -136,15 +136,14 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Leaves) -> None:
         *(each for at, each in enumerate(output) if at >= len(flags) or not flags[at])
     )
     ctx.save_for_backward(*given.inputs, *given.fresh, given.identity, *output)
-    ctx.given = given._replace(
-        inputs=[leaf.requires_grad for leaf in given.inputs], fresh=[None] * len(given.fresh)
-    )
+    ctx.wanted, ctx.fresh_count = [leaf.requires_grad for leaf in given.inputs], len(given.fresh)
+    ctx.options = given[3:]
 
 
 def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
-    wanted, saved = ctx.given.inputs, iter(ctx.saved_tensors)
-    inputs, fresh = ([next(saved) for _ in group] for group in ctx.given[:2])
-    given = ctx.given._replace(inputs=inputs, fresh=fresh, identity=next(saved))
+    wanted, saved = ctx.wanted, iter(ctx.saved_tensors)
+    inputs, fresh = ([next(saved) for _ in range(count)] for count in (len(wanted), ctx.fresh_count))
+    given = _Arguments(inputs, fresh, next(saved), *ctx.options)
     flags = given.passes().step.is_differentiable
     own = [each if flag else None for each, flag in zip(cotangents, flags, strict=False)]
     found = iter(torch.ops.blocksparse.scan_backward(list(saved), own, wanted, *given))

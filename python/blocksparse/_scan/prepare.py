@@ -52,7 +52,7 @@ class _Known(NamedTuple):
 
     step: CompiledStep
     needs_grad: list[bool]
-    # The backward's numbers follow from the forward's, in a way that is not recorded.
+    # The backward follows from the forward's numbers, in a way that is not recorded.
     numbers: list[float]
 
 
@@ -123,7 +123,7 @@ def _recognised(first: Recording, key: Hashable, engine: Engine) -> Bound | None
     if not isinstance(known, _Known) or engine.name not in known.step.forward.verified:
         return None
     numbers = first.recorder.numbers
-    if len(known.numbers) > len(numbers):
+    if known.step.trace.seeds:
         if repr(known.numbers[: len(numbers)]) != repr(numbers):
             return None
         numbers = known.numbers

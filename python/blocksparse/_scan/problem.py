@@ -55,13 +55,14 @@ def _time_first(nesting: Nesting, dim: int) -> Leaves:
 
 
 def _source_of(thing: Any, depth: int) -> Hashable:
-    kind = type(thing)
+    kind: Any = type(thing)
     if kind is FunctionType:
         cells = gc.get_referents(*thing.__closure__ or ()) if depth else ()
         return thing.__code__, *[_source_of(each, depth - 1) for each in cells]
     if kind is MethodType or kind is partial:
         return _source_of(thing.__func__ if kind is MethodType else thing.func, depth)
-    return thing.__qualname__ if kind is BuiltinFunctionType else thing if kind is str else kind
+    source: Hashable = thing.__qualname__ if kind is BuiltinFunctionType else thing if kind is str else kind
+    return source
 
 
 class Problem:

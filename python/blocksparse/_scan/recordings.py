@@ -1,6 +1,7 @@
 """The recordings that a module keeps, so that a call is a few comparisons and a run."""
 
 import itertools
+from collections import deque
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -110,8 +111,8 @@ def _hidden_kinds(tensors: Leaves) -> list[Hashable]:
 class Recordings(Unwatched):
     """A copy or a pickle of it is empty.
 
-    With `is_implicit`, the user has not asked for it, and must notice nothing: globals are watched too, and a short call
-    that no engine can run gives no warning.
+    With `is_implicit`, the user has not asked for it, and must notice nothing: globals are watched too, and a short
+    call that no engine can run gives no warning.
     """
 
     def __init__(self, is_implicit: bool = False) -> None:
@@ -124,7 +125,8 @@ class Recordings(Unwatched):
     def clear(self) -> None:
         # Each is replaced whole and never changed, so that threads need no lock.
         self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
-        self.declined: set[Hashable] = set()
+        # The last settings in which no engine could run the step.
+        self.declined: deque[Hashable] = deque(maxlen=_MOST_SETTINGS)
         for name in [name for name in vars(self) if name.startswith("lent_")]:
             delattr(self, name)
 

@@ -83,7 +83,9 @@ class Step:
             _refuse_kinds(self.carry, new_carry, self._carry_kinds)
         return new_carry, self.flatten_y(y_tree)
 
-    def repeat(self, carry: Leaves, slices: Iterable[Sequence[Tensor]], args: Leaves, ys: list[Leaves]) -> Leaves:
+    def repeat(
+        self, carry: Leaves, slices: Iterable[Sequence[Tensor]], args: Leaves, ys: list[Leaves]
+    ) -> Leaves:
         """Call it for each of `slices`, once it has been called before. It adds to `ys`, and gives the last carry."""
         if not (self.carry.is_bare and self.x.is_bare and self.y is not None and self.y.is_bare):
             for x in slices:

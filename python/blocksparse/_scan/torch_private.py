@@ -36,7 +36,10 @@ _GLOBAL_HOOKS = {
 }
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
-_is_wrapped, _is_batched = torch._C._functorch.is_functorch_wrapped_tensor, torch._C._functorch.is_legacy_batchedtensor
+_is_wrapped, _is_batched = (
+    torch._C._functorch.is_functorch_wrapped_tensor,
+    torch._C._functorch.is_legacy_batchedtensor,
+)
 _version = attrgetter("_version")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
@@ -53,7 +56,8 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def pytree_node(kind: type) -> Any:
     """How torch opens and rebuilds a container of this type, if it does."""
-    return pytree.SUPPORTED_NODES.get(namedtuple if pytree.is_namedtuple_class(kind) else kind)
+    key: Any = namedtuple if pytree.is_namedtuple_class(kind) else kind
+    return pytree.SUPPORTED_NODES.get(key)
 
 
 def is_autocast(leaves: Sequence[Tensor]) -> bool:
@@ -137,7 +141,12 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or _is_wrapped(tensor) or _is_batched(tensor) or torch._is_functional_tensor(tensor))
+        and not (
+            tensor.is_nested
+            or _is_wrapped(tensor)
+            or _is_batched(tensor)
+            or torch._is_functional_tensor(tensor)
+        )
     )
 
 

@@ -168,10 +168,8 @@ class Nesting:
         """The tensors of a tree like the example. Its Python numbers replace those kept here."""
         if self.is_bare and isinstance(tree, Tensor):
             return [tree]
-        if self._is_flat and type(tree) is tuple and len(tree) == self.count:
-            parts = list(tree)
-        else:
-            parts = self.parts(tree)
+        is_flat = self._is_flat and type(tree) is tuple and len(tree) == self.count
+        parts = list(tree) if is_flat else self.parts(tree)
         for place, part in enumerate(parts):
             if place in self.others:
                 self._take_other(place, part)

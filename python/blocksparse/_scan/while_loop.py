@@ -12,7 +12,7 @@ from torch import Tensor
 from .errors import ScanError
 from .first_step import may_change, settled
 from .problem import Problem, carry_nesting, integer
-from .route import enter, solve
+from .route import SHORTEST_RECORDED, enter, solve
 from .rows import check_rows, each_by_row, lenders, lent
 from .step import Step, kinds_of
 from .trees import Nesting
@@ -35,6 +35,10 @@ def _goes_on(cond_fn: Callable[[Any], Any], carry: Any) -> Tensor:
     return found
 
 
+def _body(body_fn: Callable[[Any], Any], carry: Nesting) -> Step:
+    return Step(lambda state, _: (body_fn(state), None), carry, Nesting("x", (), ()), None)
+
+
 def _run(cond_fn: Any, body_fn: Any, init: Any, steps: int, backend: str) -> Any:
     carry, is_traced = carry_nesting(init), backend == "traced"
     running = _goes_on(cond_fn, init)
@@ -44,16 +48,15 @@ def _run(cond_fn: Any, body_fn: Any, init: Any, steps: int, backend: str) -> Any
         return carry.unflatten([leaf.clone() for leaf in carry.tensors])
     has_rows = running.ndim == 1
     if may_change(carry):
-        first = Step(lambda state, _: (body_fn(state), None), carry, Nesting("x", (), ()), None)
         given = lent(carry.tensors, lenders(running.long())) if has_rows else carry.tensors
-        tree, _ = first.call_on_leaves([leaf.clone() for leaf in given], (), [])
+        tree, _ = _body(body_fn, carry).call_on_leaves([leaf.clone() for leaf in given], (), [])
         init = settled(carry, tree, running if has_rows else None)
         carry, running, steps = carry_nesting(init), running & _goes_on(cond_fn, init), steps - 1
         if not steps or (not is_traced and not running.any()):
             return init
     # What a row that has stopped evaluates instead of its own state; see `rows.py`.
     idle = lent([leaf.detach() for leaf in carry.tensors], lenders(running.long())) if has_rows else []
-    body = Step(lambda state, _: (body_fn(state), None), carry, Nesting("x", (), ()), None)
+    body = _body(body_fn, carry)
 
     def step(state: tuple[Tensor, ...], _: None) -> tuple[tuple[Tensor, ...], None]:
         old, running = list(state[:-1]), state[-1]
@@ -66,10 +69,17 @@ def _run(cond_fn: Any, body_fn: Any, init: Any, steps: int, backend: str) -> Any
         ), None
 
     roots = {"cond_fn": cond_fn, "body_fn": body_fn, "the numbers in carry": carry.others}
-    problem = Problem(
-        step, (*carry.tensors, running), None, steps=steps, stops=True, roots=roots, is_settled=True
-    )
-    return carry.unflatten(solve(problem, backend)[0][:-1])
+
+    def run(state: tuple[Tensor, ...], steps: int, backend: str) -> Any:
+        return solve(
+            Problem(step, state, None, steps=steps, stops=True, roots=roots, is_settled=True), backend
+        )[0]
+
+    state = *carry.tensors, running
+    if backend == "auto" and steps > SHORTEST_RECORDED:
+        # Nothing tells how long the loop will be, and a short one is over before a recording would be.
+        state, steps = run(state, SHORTEST_RECORDED, "torch"), steps - SHORTEST_RECORDED
+    return carry.unflatten((run(state, steps, backend) if is_traced or state[-1].any() else state)[:-1])
 
 
 def while_loop(

@@ -159,9 +159,7 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     tensors += [*problem.args, *outside]
     inputs = _planes([*problem.init, *problem.xs, *[tensors[at] for at in sources]])
     options = text, list(numbers), problem.length, problem.reverse, list(axes)  # type: ignore[assignment]
-    planes = iter(
-        torch.ops.blocksparse.scan(inputs, list(fresh), torch.empty(()), *options)
-    )
+    planes = iter(torch.ops.blocksparse.scan(inputs, list(fresh), torch.empty(()), *options))
     outputs = [torch.complex(next(planes), next(planes)) if flag else next(planes) for flag in are_complex]
     carry, ys = outputs[: len(problem.init)], outputs[len(problem.init) :]
     for place in nones:

@@ -21,7 +21,7 @@ MOST_IDLE_BYTES = 256 << 20
 # Idle blocks of other sizes may add this much to the peak when a new one is mapped.
 _MOST_UNSUITABLE_BYTES = 16 << 20
 
-# By id, oldest first. Finalizers run anywhere, even inside `empty`, so there is no lock: each use is one atomic operation.
+# By id, oldest first. Finalizers run anywhere, even inside `empty`, so there is no lock: each use is atomic.
 _idle: dict[int, Block] = {}
 
 

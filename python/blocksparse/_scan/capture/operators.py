@@ -73,4 +73,6 @@ def written_slots(call: OperatorCall) -> list[Slot]:
     written = [call.argument(*each) for each in facts.written]
     if facts.updates_statistics and call.args[5]:
         written += call.args[3:5]
-    return [slot for each in written for slot in (each if type(each) is tuple else (each,)) if slot is not None]
+    return [
+        slot for each in written for slot in (each if type(each) is tuple else (each,)) if slot is not None
+    ]

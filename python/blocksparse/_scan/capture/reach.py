@@ -11,6 +11,7 @@ import logging
 import random
 import sys
 import threading
+import weakref
 import zlib
 from array import array
 from collections import OrderedDict, defaultdict, deque
@@ -76,6 +77,8 @@ class Access(NamedTuple):
 
 def instance_dict(thing: Any) -> dict[str, Any] | None:
     """Its attributes, without running any of its code."""
+    if isinstance(thing, threading.local):
+        return vars(thing)
     try:
         return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -123,7 +126,7 @@ def _read_defaults(function: FunctionType) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _slot_names(kind: type) -> tuple[str, ...]:
+def _slot_names(kind: Any) -> tuple[str, ...]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(
         name for base in declaring for name, each in vars(base).items() if type(each) is MemberDescriptorType
@@ -134,11 +137,10 @@ def _read_buffer(buffer: Any) -> list[Any]:
     numbers = np.asarray(buffer)
     if numbers.nbytes <= _MOST_COPIED_BYTES:
         return [numbers.tobytes()]
-    return [
-        zlib.crc32(
-            np.ascontiguousarray(numbers).view(np.uint8) if not numbers.dtype.hasobject else numbers.tobytes()
-        )
-    ]
+    memory: Any = (
+        numbers.tobytes() if numbers.dtype.hasobject else np.ascontiguousarray(numbers).view(np.uint8)
+    )
+    return [zlib.crc32(memory)]
 
 
 def _refill_buffer(buffer: Any, contents: list[Any]) -> None:
@@ -174,7 +176,7 @@ ITEMS = Access(_read_items, _set_item, "{0}[{1!r}]")
 ATTRIBUTES = Access(_read_items, _set_item, "{0}.{1}")
 CLASS_ATTRIBUTES = Access(lambda kind: dict(vars(kind)), _set_attribute, "{0}.{1}")
 SLOTS = Access(
-    lambda thing: {name: getattr(thing, name, MISSING) for name in _slot_names(type(thing))},
+    lambda thing: {name: getattr(thing, name, MISSING) for name in _slot_names(thing.__class__)},
     _set_attribute,
     "{0}.{1}",
 )
@@ -348,6 +350,8 @@ class Search:
             self._push([getattr(thing, "__func__", None)], origin, True)
         elif kind in (partial, property, staticmethod, classmethod):
             self._push(gc.get_referents(thing), origin, is_global)
+        elif kind is weakref.ref:
+            self._push([thing()], origin, is_global)
         elif isinstance(thing, type):
             self.names |= _CALLED_BY_CLASS
             self._enter_classes(thing, is_global)
@@ -397,7 +401,7 @@ class Search:
             self._hold(thing, BUFFER, origin, is_global)
         elif _is_opaque(thing):
             self._hold(thing, OPAQUE, origin, is_global)
-        kind = type(thing)
+        kind: Any = type(thing)
         if kind in BUILT_IN_CONTAINERS:
             return
         if _slot_names(kind):

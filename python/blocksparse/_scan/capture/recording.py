@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..errors import Declined
+from ..errors import Declined, ScanError
 from ..step import FlatStep, private_copies
 from ..torch_private import Operator
 from ..trees import Leaves
@@ -93,8 +93,13 @@ class Recording:
         self._given_edges = list(map(_edge, self.carry + self.x))
         self._first_node = private.next_node_number()
         originals = {} if is_first else dict(zip(map(id, self.carry), self.given, strict=True))
+        versions = private.versions(self.given)
         with step_setting(), watching(recorder, originals):
             self.new_carry, self.y = step(self.carry, self.x, args)
+        if private.versions(self.given) != versions:
+            raise ScanError(
+                "the step modified its carry in place, by another name; write a = a + b for a += b"
+            )
         self.hidden: list[HiddenCarry] = []
         self.changes = Changes([], [])
         self.backward = Backward()
@@ -127,9 +132,17 @@ class Recording:
             if carry.next is not following or (old.shape, old.dtype) != (new.shape, new.dtype):
                 self._refuse(f"the step gives `{place.name}` a tensor of another shape, dtype or origin")
         results = [*own, *(carry.next for carry in found.values())]
+        memories = [
+            private.storage_id(each) for each in map(recorder.tensor, results) if private.is_plain(each)
+        ]
         for slot, before in recorder.overwritten.items():
-            shared = [each for each in results if slot in recorder.owners(recorder.tensor(each))]
-            if len(recorder.owners(before.tensor)) > 1 or shared:
+            # The next step will write to what takes its place, too.
+            following = recorder.tensor(found[slot].next) if slot in found else None
+            if (
+                len(recorder.owners(before.tensor)) > 1
+                or private.storage_id(before.tensor) in memories
+                or (following is not None and memories.count(private.storage_id(following)) > 1)
+            ):
                 self._refuse(
                     "the step changes a tensor in place that it also returns, or reads by another view"
                 )

@@ -35,7 +35,7 @@ _DEEPEST_VALUE = 8
 
 def _parts(value: Any) -> dict[Any, Any] | None:
     """The contents of a value that can be made again with other tensors in it."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value)) if kind in (tuple, list) or hasattr(kind, "_make") else None
     if isinstance(value, dict):
@@ -197,7 +197,8 @@ class Snapshot:
 
     def tensor_ids(self) -> set[int]:
         """Of the tensors that the holders hold, also inside tuples."""
-        found, values = set(), [self._values]
+        found: set[int] = set()
+        values: list[Any] = [self._values]
         values += [
             each.contents.values() if type(each.contents) is dict else each.contents for each in self._others
         ]
@@ -206,7 +207,7 @@ class Snapshot:
                 if isinstance(value, Tensor):
                     found.add(id(value))
                 elif isinstance(value, tuple):
-                    values.append(value)  # type: ignore[arg-type]
+                    values.append(value)
         return found
 
     def made_modules(self) -> set[int]:
@@ -220,10 +221,8 @@ class Snapshot:
 
     def restore(self, changes: Sequence[Changes]) -> None:
         """Put back what these changed. An iterator cannot be, and a lazy module has become another class for good."""
-        places = [
-            change for each in changes for change in (*(swap.place for swap in each.swaps), *each.others)
-        ]
-        wanted = {(_identity(place.holder), place.key) for place in places}
+        wanted = {(_identity(other.holder), other.key) for each in changes for other in each.others}
+        wanted |= {(_identity(swap.place.holder), swap.place.key) for each in changes for swap in each.swaps}
         lazy = self.made_modules() if wanted else set()
         for holder in self.holders if wanted else ():
             access, owner, old = holder.access, holder.owner, holder.contents

@@ -52,7 +52,8 @@ def _bernoulli(context: Context, noise: Value, *args: Value, **options: Any) -> 
 
 def _normal(context: Context, noise: Value, mean: Any, spread: Any = 1, **options: Any) -> Value:
     require(noise.constant(0) <= spread)
-    return noise * spread + mean
+    scaled: Value = noise * spread + mean
+    return scaled
 
 
 def _choice(context: Context, noise: Value, odds: Value, *_: Any, **options: Any) -> Value:

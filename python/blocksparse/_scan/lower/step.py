@@ -182,4 +182,6 @@ class LoweredStep(Lowering):
     def seeds(self) -> list[Plane | None]:
         """For each output, where its gradient goes."""
         pairs = zip(self.trace.outputs, self.trace.seeds or [None] * len(self.trace.outputs), strict=True)
-        return [seed and (seed, at) for output, seed in pairs for _, at in self.planes([output])]
+        return [
+            None if seed is None else (seed, at) for output, seed in pairs for _, at in self.planes([output])
+        ]

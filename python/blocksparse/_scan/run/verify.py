@@ -52,7 +52,9 @@ def _is_close(ours: Tensor | None, theirs: Tensor | None, precision: float, spre
     bound = (
         tolerance * _magnitude(theirs.detach()) if theirs is not None and theirs.is_floating_point() else 0
     )
-    is_wrong = _distance(ours, theirs) > bound + spread * (_SLACK if tolerance < _MOST_RELATIVE_ERROR else _SLACK_IN_16_BITS)
+    is_wrong = _distance(ours, theirs) > bound + spread * (
+        _SLACK if tolerance < _MOST_RELATIVE_ERROR else _SLACK_IN_16_BITS
+    )
     return bool(is_wrong.sum() <= _MOST_WRONG_SHARE * is_wrong.numel())
 
 
