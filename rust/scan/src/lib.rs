@@ -1,9 +1,9 @@
-//! The scan engine: runs one recorded step over a whole sequence, with no call back into Python.
+//! The scan engine: runs one recorded step over a whole sequence. docs/scan-engine.md is the longer guide.
 //!
 //! Each stage has its own type. For the step `h = tanh(x @ w + h) * exp(g)`, with `h` and `x` of `[16, n]`:
 //!
 //! ```text
-//! Program    flat buffers, each filled by strided writes; a view is only an offset and strides
+//! Program    flat buffers, each filled by strided statements; a view is only an offset and strides
 //!              p = dot(x, w)   s = add(p, h)   t = tanh(s)   e = exp(g)   next = mul(t, e)
 //!
 //! Outer      what does not change from step to step, computed once:  e
@@ -15,7 +15,7 @@
 //!              Derive, a chunk of steps at once:   p[chunk] = x[chunk] @ w
 //!              Main, step by step:                 h = tanh(p + h) * e
 //!
-//! Kernel     the product runs on packed weights; the fused loop becomes AVX2 machine code, or runs in
+//! Kernel     the product runs on packed weights; the fused loop becomes machine code, or runs in
 //!            the interpreter where there is no compiler for the machine
 //! ```
 //!

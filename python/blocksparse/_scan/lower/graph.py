@@ -100,7 +100,8 @@ def _node_from_json(fields: dict[str, Any]) -> Node:
         reads = tuple((read["node"], access(read["access"])) for read in fields["reads"])
         return Write(Op(json.dumps(fields["op"])), tuple(fields["domain"]), reads, access(fields["place"]))
 
-    return Node(**fields | {"shape": tuple(fields["shape"]), "writes": tuple(map(write, fields["writes"]))})
+    writes = tuple(map(write, fields["writes"]))
+    return Node(fields["kind"], tuple(fields["shape"]), writes, fields["disjoint"], fields["literal"])
 
 
 class Graph:
