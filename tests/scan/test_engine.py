@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from blocksparse._native import runtime
 from blocksparse._native.scan import Op, Plan, linear_groups
 from blocksparse._scan.lower.assemble import concatenate, take
 from blocksparse._scan.lower.graph import Graph
@@ -148,8 +149,6 @@ def test_capsules_serve_as_arrays():
 
 
 def test_a_step_is_compiled_where_there_is_a_compiler():
-    from blocksparse._native import runtime
-
     plan = Program(
         lambda h, w: {"carries": [(h @ w).map("tanh")]}, [normal(8, 64)], [], [normal(64, 64)]
     ).plan

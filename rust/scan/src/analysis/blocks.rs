@@ -10,6 +10,8 @@ use crate::ir::{DType, Node, NodeId, Op, Read, Reduction, Statement};
 const CHAIN: usize = 32;
 /// The same for a matrix product, which torch too adds up in long runs.
 const PRODUCT_CHAIN: usize = 256;
+/// A running value that has no lanes beside it takes fewer, since its block needs no sum across lanes to pay for.
+const LONE_CHAIN: usize = 16;
 /// A sum over adjacent elements is spread over at least this many running values.
 const LANES: usize = 8;
 
@@ -35,6 +37,9 @@ impl Blocks {
         let mut room = lanes.min(innermost.extent) * if is_product { PRODUCT_CHAIN } else { CHAIN };
         if summed.iter().map(|axis| axis.extent).product::<usize>() <= 2 * room {
             return None;
+        }
+        if room == CHAIN {
+            room = LONE_CHAIN;
         }
         let mut inner = Vec::new();
         while let Some(axis) = summed.pop_if(|axis| axis.extent <= room) {
