@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::products::Rows;
-
 const CACHE_LINE: usize = 64;
 
 /// The processor streams the rest of a longer row by itself.
@@ -12,15 +10,21 @@ const MOST_BYTES: usize = 8 * CACHE_LINE;
 /// Rows that will be read soon.
 #[derive(Clone, Copy)]
 pub struct Ahead<'a, T> {
-    pub rows: Rows<'a, T>,
-    pub width: usize,
+    /// Never read through, so the rows may be written meanwhile.
+    data: *const T,
+    starts: &'a [usize],
+    width: usize,
 }
 
-impl<T> Ahead<'_, T> {
+impl<'a, T> Ahead<'a, T> {
+    pub fn new(data: &[T], starts: &'a [usize], width: usize) -> Self {
+        Self { data: data.as_ptr(), starts, width }
+    }
+
     #[inline(always)]
     fn request(&self, row: usize) {
-        let Some(&start) = self.rows.starts.get(row) else { return };
-        let (row, mut offset) = (self.rows.data.as_ptr().wrapping_add(start).cast::<i8>(), 0);
+        let Some(&start) = self.starts.get(row) else { return };
+        let (row, mut offset) = (self.data.wrapping_add(start).cast::<i8>(), 0);
         while offset < (self.width * size_of::<T>()).min(MOST_BYTES) {
             request_line(row.wrapping_add(offset));
             offset += CACHE_LINE;

@@ -200,8 +200,9 @@ impl<'a, T: Real> Worker<'a, T> {
             (scale[lane], inverse[lane], shift[lane]) =
                 (problem.scale, saved.total[row].recip(), saved.shift[row]);
         }
-        self.scorer.load(problem, tile, &scale, false);
-        self.grads.load(tile, &saved.grad_out, &inverse, false);
+        self.scorer.queries.load(tile, &problem.q, &scale);
+        self.scorer.slopes.iter_mut().for_each(|slopes| slopes.start_tile(tile.len()));
+        self.grads.load(tile, &saved.grad_out, &inverse);
         if problem.normalize != Normalize::None {
             let (width, is_first) = (problem.v.shape()[3], tile.adjacent_places().is_some());
             dispatch!(simd => for (lane, row) in seeing {

@@ -110,11 +110,11 @@ impl<'a, T: Real> Worker<'a, T> {
         let Problem { k, v, normalize, .. } = problem;
         let (width, spans) = (v.shape()[3], visible.spans(problem, tile));
         let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
-        for lane in 0..tile.len() {
-            (shift[lane], total[lane]) = (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]);
-        }
+        tile.for_each_place(|lane, place| {
+            (shift[lane], total[lane]) = (outputs.shift[place], outputs.total[place])
+        });
         let mut is_first = tile.adjacent_places().is_some();
-        scorer.load(problem, tile, &[problem.scale; TILE_QUERIES], problem.is_plain_softmax());
+        scorer.queries.load_to_multiply(problem, tile);
         let mut sums = TileTarget::new(tile, outputs.out, width);
 
         chunk.for_each(spans, tile, |chunk| {
@@ -147,8 +147,8 @@ impl<'a, T: Real> Worker<'a, T> {
             lanes_of(spans.iter().fold(0, |lanes, span| lanes | span.lanes))
                 .for_each(|lane| shift[lane] = T::ZERO);
         }
-        for lane in 0..tile.len() {
-            (outputs.shift[tile.place(lane)], outputs.total[tile.place(lane)]) = (shift[lane], total[lane]);
-        }
+        tile.for_each_place(|lane, place| {
+            (outputs.shift[place], outputs.total[place]) = (shift[lane], total[lane])
+        });
     }
 }

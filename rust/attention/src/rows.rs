@@ -92,18 +92,24 @@ impl<'a, T: Real> TileTarget<'a, T> {
             data[places.start * width..places.end * width].fill(T::ZERO);
         }
         let mut starts = [0; TILE_QUERIES];
-        starts[..tile.len()]
-            .iter_mut()
-            .enumerate()
-            .for_each(|(lane, start)| *start = tile.place(lane) * width);
+        tile.for_each_place(|lane, place| starts[lane] = place * width);
         Self { data, starts, width }
     }
 
-    /// Adds each lane's sum of `rows`, weighted by its scores. `next` are rows that the next tile will load.
+    /// Adds each lane's sum of `rows`, weighted by its scores. `next` are up to two lists of rows that the next tile will load.
     pub fn add(&mut self, chunk: &Chunk, scores: &Scores<T>, rows: Rows<'_, T>, next: &[Ahead<'_, T>]) {
-        let target =
-            RowsMut { data: self.data, starts: &self.starts[chunk.lanes.clone()], width: self.width };
-        add_transposed(scores.set, scores.by_lane(chunk), rows, target, next);
+        let starts = &self.starts[chunk.lanes.clone()];
+        // Before a listed tile comes another, as a rule, and then this one's rows are scattered too.
+        let mut lists = [Ahead::new(self.data, starts, self.width); 3];
+        lists[1..=next.len()].copy_from_slice(next);
+        let ahead = if next.is_empty() { next } else { &lists[..=next.len()] };
+        add_transposed(
+            scores.set,
+            scores.by_lane(chunk),
+            rows,
+            RowsMut { data: self.data, starts, width: self.width },
+            ahead,
+        );
     }
 
     pub fn scale(&mut self, lanes: &Range<usize>, factors: &[T]) {

@@ -6,7 +6,6 @@ use blocksparse_simd::memory::Grow;
 use blocksparse_simd::{Executor, Matrix, Real};
 
 use crate::ahead::Ahead;
-use crate::products::Rows;
 use crate::{Band, Plan, Problem, Queries, Sequence, Span, TILE_QUERIES, Tensor};
 
 /// Less work than this, in multiply-adds, is done sooner than a second thread wakes.
@@ -83,6 +82,19 @@ impl Tile<'_> {
         if self.heads > 1 { lane } else { self.queries.get(lane) - self.first_query }
     }
 
+    /// Calls `visit` with each lane and its place.
+    #[inline(always)]
+    pub fn for_each_place(&self, mut visit: impl FnMut(usize, usize)) {
+        match self.queries {
+            Queries::Listed(queries) => {
+                queries.iter().enumerate().for_each(|(lane, query)| visit(lane, query - self.first_query))
+            }
+            Queries::Adjacent { .. } => {
+                (0..self.len()).zip(self.place(0)..).for_each(|(lane, place)| visit(lane, place))
+            }
+        }
+    }
+
     /// The places of all the lanes, if they are adjacent.
     pub fn adjacent_places(&self) -> Option<Range<usize>> {
         matches!(self.queries, Queries::Adjacent { .. }).then(|| self.place(0)..self.place(0) + self.len())
@@ -97,10 +109,7 @@ impl Tile<'_> {
         let Queries::Listed(queries) = self.queries else { return None };
         let first = self.batch * tensor.strides[0] + self.head * tensor.strides[1];
         starts.iter_mut().zip(queries).for_each(|(start, query)| *start = first + query * tensor.strides[2]);
-        Some(Ahead {
-            rows: Rows { data: tensor.data, starts: &starts[..queries.len()] },
-            width: tensor.shape[3],
-        })
+        Some(Ahead::new(tensor.data, &starts[..queries.len()], tensor.shape[3]))
     }
 
     /// The rows of a tensor that is laid out like the queries, such that a lane's row is its place.

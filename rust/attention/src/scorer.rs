@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use blocksparse_simd::{AlignedVec, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch};
+use blocksparse_simd::{
+    AlignedVec, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch, lanes, load, transpose_square,
+};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::chunk::Chunk;
 use crate::keys::Reading;
-use crate::products::{Rows, Strided};
+use crate::products::{MOST_LANES, Rows, Strided};
 use crate::rows::copy_scaled;
 use crate::schedule::Tile;
 use crate::scores::{PerLane, Right, Scores};
@@ -49,6 +51,34 @@ fn transpose<T: Real, S: Simd>(simd: S, from: &[T], [rows, cols]: [usize; 2], to
     );
 }
 
+/// Writes the lanes' rows of `source`, which are dense and whole vectors, as `count` columns. Padding repeats a lane.
+#[inline(always)]
+fn gather_transposed<T: Real, S: Simd>(
+    simd: S,
+    tile: &Tile<'_>,
+    source: Matrix<'_, T>,
+    scale: T,
+    to: &mut [T],
+    count: usize,
+) {
+    let vector = lanes::<T, S>();
+    for first in (0..count).step_by(vector) {
+        let mut rows = [source.row(0); MOST_LANES];
+        for (index, row) in rows[..vector].iter_mut().enumerate() {
+            *row = source.row(tile.place((first + index).min(tile.len() - 1)));
+        }
+        for col in (0..source.shape()[1]).step_by(vector) {
+            transpose_square(
+                simd,
+                #[inline(always)]
+                |index| load(simd, &rows[index][col..]) * scale,
+                &mut to[col * count + first..],
+                count,
+            );
+        }
+    }
+}
+
 /// Which kind of [`Right`] a tile makes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -76,10 +106,9 @@ impl<T: Real> TileRows<T> {
         Self { rows, width: 0, stride: 0, lanes: 0, form: Form::Columns, transposed, products: Scores::new() }
     }
 
-    /// Copies the tile's rows of `source`, each times its factor. A factor of 0 gives zeros, even for NaN.
-    /// For `may_pack`, see [`Scores::start_packed_tile`].
-    pub fn load(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>, may_pack: bool) {
-        let (len, width, vector) = (tile.len(), source.shape[3], self.products.vector);
+    /// Chooses the form. For `may_pack`, see [`Scores::start_packed_tile`].
+    fn start(&mut self, tile: &Tile<'_>, width: usize, may_pack: bool) {
+        let (len, vector) = (tile.len(), self.products.vector);
         self.form = match len {
             // A listed query's result must not depend on how many others list the same block.
             _ if tile.adjacent_places().is_none() => Form::Columns,
@@ -96,6 +125,31 @@ impl<T: Real> TileRows<T> {
         } else {
             self.products.start_tile(len);
         }
+    }
+
+    /// Copies the tile's rows of `source`, each times its factor. A factor of 0 gives zeros, even for NaN.
+    pub fn load(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>) {
+        self.start(tile, source.shape[3], false);
+        self.copy(tile, source, factors);
+    }
+
+    /// Loads the queries for [`Self::multiply`] alone, which spares most tiles a copy.
+    pub fn load_to_multiply(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>) {
+        let (source, scale) = (tile.rows_of(&problem.q), problem.scale);
+        self.start(tile, source.shape()[1], problem.is_plain_softmax());
+        if self.form != Form::Columns
+            || self.stride != self.width
+            || self.width == 0
+            || !source.has_dense_rows()
+        {
+            return self.copy(tile, &problem.q, &[scale; TILE_QUERIES]);
+        }
+        let (count, transposed) = (self.lanes, self.transposed.reuse(self.width * self.lanes));
+        dispatch!(self.products.set, simd => gather_transposed(simd, tile, source, scale, transposed, count));
+    }
+
+    fn copy(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>) {
+        let (len, width, stride, lanes) = (tile.len(), self.width, self.stride, self.lanes);
         let rows = self.rows.reuse(lanes * stride);
         rows[if stride == width { len * stride } else { 0 }..].fill(T::ZERO);
         dispatch!(self.products.set, simd => {
@@ -160,12 +214,6 @@ impl<T: Real> Scorer<T> {
             bias: AlignedVec::default(),
             bias_by_lane: AlignedVec::default(),
         }
-    }
-
-    /// Starts a tile, with a factor for each query.
-    pub fn load(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, factors: &PerLane<T>, may_pack: bool) {
-        self.queries.load(tile, &problem.q, factors, may_pack);
-        self.slopes.iter_mut().for_each(|slopes| slopes.start_tile(tile.len()));
     }
 
     /// Leaves the chunk's scores in `queries.products`. Masked ones are those that give no weight.

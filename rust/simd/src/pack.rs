@@ -6,7 +6,9 @@ use fearless_simd::prelude::*;
 
 use crate::matrix::fits;
 use crate::real::MAX_LANES;
-use crate::{AlignedVec, InstructionSet, Matrix, MatrixMut, Real, dispatch, lanes, load, splat, store};
+use crate::{
+    AlignedVec, InstructionSet, Matrix, MatrixMut, Real, Vector, dispatch, lanes, load, splat, store,
+};
 
 pub const PANEL_VECTORS: usize = 2;
 
@@ -146,7 +148,13 @@ pub fn copy_matrix<T: Real, S: Simd>(simd: S, source: Matrix<'_, T>, mut target:
             for row in (0..vector_rows).step_by(lanes) {
                 let from = &source.data[row + col * source.col_stride..];
                 let to = &mut target.data[row * target.row_stride + col..];
-                transpose_square(simd, from, source.col_stride, to, target.row_stride);
+                transpose_square(
+                    simd,
+                    #[inline(always)]
+                    |index| load(simd, &from[index * source.col_stride..]),
+                    to,
+                    target.row_stride,
+                );
             }
         }
     }
@@ -158,20 +166,21 @@ pub fn copy_matrix<T: Real, S: Simd>(simd: S, source: Matrix<'_, T>, mut target:
     }
 }
 
+/// Transposes as many vectors as one has lanes. `row` gives each, and the results are written `to_stride` apart.
+///
 /// Interleaving vector `i` with vector `i + lanes / 2` rotates the bits of an element's (vector, lane) index by
 /// one, so log2(lanes) rounds swap the two.
 #[inline(always)]
-fn transpose_square<T: Real, S: Simd>(
+pub fn transpose_square<T: Real, S: Simd>(
     simd: S,
-    from: &[T],
-    from_stride: usize,
+    row: impl Fn(usize) -> Vector<T, S>,
     to: &mut [T],
     to_stride: usize,
 ) {
     let lanes = lanes::<T, S>();
     let mut vectors = [splat(simd, T::ZERO); MAX_LANES];
     for (index, vector) in vectors[..lanes].iter_mut().enumerate() {
-        *vector = load(simd, &from[index * from_stride..]);
+        *vector = row(index);
     }
     for _ in 0..lanes.ilog2() {
         let before = vectors;

@@ -119,26 +119,32 @@ impl Lister<'_> {
     fn find(&mut self, queries: &Range<usize>, wanted: Range<u64>) {
         let (rows, places) =
             (queries.start / self.height..(queries.end - 1) / self.height + 1, self.table.shape()[1]);
-        let size = (2 * (rows.len() * places).min((wanted.end - wanted.start) as usize)).next_power_of_two();
+        let most = (rows.len() * places).min((wanted.end - wanted.start) as usize);
+        let size = (2 * most).next_power_of_two();
         if self.lanes.len() < size {
             self.lanes = memory::zeroed(size);
         }
+        // Blocks that all have a place of their own need no scrambling.
+        let factor = if wanted.end - wanted.start <= size as u64 { 1 << 32 } else { 0x9e37_79b9_7f4a_7c15 };
         self.found.clear();
+        self.found.add_all(std::iter::repeat_n((0, 0), most + 1));
+        let mut count = 0;
         for row in rows {
             let own = overlap(&(row * self.height..self.row_end(row)), queries);
             let mask = lane_mask(own.start - queries.start..own.end - queries.start);
             let listed = (0..places).map(|place| self.table.get(row, place) as u64);
             for block in listed.filter(|block| wanted.contains(block)) {
-                let mut at = (block.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize & (size - 1);
-                while self.lanes[at].1 != 0 && self.lanes[at].0 != block {
+                let mut at = (block.wrapping_mul(factor) >> 32) as usize & (size - 1);
+                // Whether a block is new cannot be predicted, so nothing branches on it.
+                while (self.lanes[at].1 != 0) & (self.lanes[at].0 != block) {
                     at = (at + 1) & (size - 1);
                 }
-                if self.lanes[at].1 == 0 {
-                    self.found.add((at as u64, 0));
-                }
+                self.found[count].0 = at as u64;
+                count += usize::from(self.lanes[at].1 == 0);
                 self.lanes[at] = (block, self.lanes[at].1 | mask);
             }
         }
+        self.found.truncate(count);
         self.found.iter_mut().for_each(|entry| *entry = std::mem::take(&mut self.lanes[entry.0 as usize]));
     }
 }

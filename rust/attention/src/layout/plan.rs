@@ -226,7 +226,7 @@ impl Planner<'_> {
     fn visit_aside(&mut self, plan: &mut Plan) -> Result<(), Error> {
         let mut aside =
             self.indices.as_mut().map(|indices| std::mem::take(&mut indices.aside)).unwrap_or_default();
-        aside.sort_unstable_by_key(|block| (block.slots.start, block.slots.end, block.first_query));
+        aside.sort_unstable_by_key(|block| (block.slots.start as u128) << 64 | block.first_query as u128);
         for alike in aside.chunk_by(|a, b| a.slots == b.slots) {
             let mut start = plan.listed.len();
             for block in alike {
