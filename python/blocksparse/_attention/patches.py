@@ -4,12 +4,13 @@ The result is a `grid` of cells, each hidden, shown or covered by one of the boo
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .call import Call
 from .layouts import layout_of
@@ -105,14 +106,14 @@ def with_function(call: Call, function: MaskMod) -> Call:
 
 
 def _patched(call: Call, function: MaskMod, partial: Tensor, full: Tensor, sides: list[int]) -> Call:
-    from torch.nn.attention.flex_attention import create_mask
-
     scores, device = (*call.q.shape[:3], call.k.shape[2]), call.q.device
     if not all(scores):
         return call
     # The result is broadcast along an argument that the function ignores, and then patches can be shared.
-    # `create_mask` counts the parameters of what it is given.
-    probe = create_mask(lambda b, h, i, j: function(b, h, i, j), scores[0], scores[1], 1, 1, device)
+    batches, heads, first = (torch.arange(size, device=device) for size in (*scores[:2], 1))
+    probe = _mapped(
+        function, [(0, None, None, None), (None, 0, None, None)], batches, heads, first[0], first[0]
+    )
     wanted = partial.expand(*scores[:2], -1, -1)
     for axis in (0, 1):
         if probe.stride(axis) == 0:
@@ -122,8 +123,7 @@ def _patched(call: Call, function: MaskMod, partial: Tensor, full: Tensor, sides
     step = max(1, (_CPU_PAIRS if call.q.is_cpu else _DEVICE_PAIRS) // (sides[0] * sides[1]))
     for start in range(0, len(places), step):
         some = places[start : start + step]
-        shifted = _in_cells(function, some, sides, scores[2:])
-        patches[start : start + len(some)] = create_mask(shifted, len(some), 1, sides[0], sides[1], device)
+        patches[start : start + len(some), 0] = _in_cells(function, some, sides, scores[2:])
     numbers = wanted.flatten().cumsum(0, dtype=torch.int32).view(wanted.shape) + SHOWN
     grid = numbers.where(partial, full.int())
     for axis in (0, 1):
@@ -133,16 +133,35 @@ def _patched(call: Call, function: MaskMod, partial: Tensor, full: Tensor, sides
     return call._replace(mask=patches, mask_grid=grid)
 
 
-def _in_cells(function: MaskMod, cells: Tensor, sides: list[int], lengths: tuple[int, ...]) -> MaskMod:
-    """`function`, taking the number of a cell and a place in it. Places past the end repeat the last."""
-    batches, heads, rows, cols = cells.unbind(1)
+def _in_cells(function: MaskMod, cells: Tensor, sides: list[int], lengths: tuple[int, ...]) -> Tensor:
+    """`[cells, queries, keys]`. Places past the end repeat the last."""
+    batches, heads, *corners = cells.unbind(1)
+    queries, slots = (
+        (corner[:, None] * side + torch.arange(side, device=cells.device)).clamp(max=length - 1)
+        for corner, side, length in zip(corners, sides, lengths, strict=True)
+    )
+    axes = [(0, 0, 0, 0), (None, None, 0, None), (None, None, None, 0)]
+    return _mapped(function, axes, batches, heads, queries, slots)
 
-    def shifted(cell: Tensor, _: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-        query = (rows[cell] * sides[0] + query).clamp(max=lengths[0] - 1)
-        slot = (cols[cell] * sides[1] + slot).clamp(max=lengths[1] - 1)
-        return function(batches[cell], heads[cell], query, slot)
 
-    return shifted
+def _mapped(function: MaskMod, axes: Sequence[tuple[int | None, ...]], *arguments: Tensor) -> Tensor:
+    """Flex attention's `create_mask` would do, but it spends milliseconds on each lookup in a tensor."""
+    mapped: Callable[..., Tensor] = function
+    for in_dims in reversed(axes):
+        mapped = torch.vmap(mapped, in_dims)
+    with _IndexByTensors():
+        return mapped(*arguments)
+
+
+class _IndexByTensors(TorchFunctionMode):
+    """Some releases of torch read an index without axes as a Python number, which `vmap` forbids."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            table, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if index and all(isinstance(each, Tensor) or type(each) is int for each in index):
+                return torch.ops.aten.index(table, [torch.as_tensor(x, device=table.device) for x in index])
+        return func(*args, **kwargs or {})
 
 
 def shows(call: Call, batch: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
