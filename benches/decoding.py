@@ -25,9 +25,9 @@ def chosen_blocks(length=32_768):
     layer(x[:, :length], cache=cache)
     k, v = (heads(project, x).contiguous() for project in (layer.k_proj, layer.v_proj))
 
-    def ours():
+    def ours(count=1):
         cache.truncate(length)
-        return layer(token, cache=cache)
+        return [layer(token, cache=cache) for _ in range(count)]
 
     def sdpa(mask=None):
         k[:, :, length:], v[:, :, length:] = heads(layer.k_proj, token), heads(layer.v_proj, token)
@@ -35,10 +35,12 @@ def chosen_blocks(length=32_768):
         return layer.out_proj(mixed.transpose(1, 2).flatten(2))
 
     chosen = layer.pattern.select(heads(layer.q_proj, token), k, causal=True, q_offset=length).indices
-    check_agreement(
-        "decoding", [ours()], [sdpa((torch.arange(length + 1) // 64 == chosen[..., None]).any(3))]
-    )
-    report(f"top-k, a token on {length}", race({"ours": ours, "SDPA": sdpa}, most=100), target=10)
+    check_agreement("decoding", ours(), [sdpa((torch.arange(length + 1) // 64 == chosen[..., None]).any(3))])
+    # Taking turns at every token, SDPA's 134 MB push the weights and the interpreter out of the CPU's caches.
+    for count in (1, 16):
+        turns = {"ours": lambda n=count: ours(n), "SDPA": lambda n=count: [sdpa() for _ in range(n)]}
+        times = {name: taken / count for name, taken in race(turns, most=100).items()}
+        report(f"top-k on {length}, turns of {count}", times, target=10)
 
 
 def evicting(early=2000, late=20_000):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from blocksparse import BlockPattern2d, hf
+
 transformers = pytest.importorskip("transformers")
 
 from hf import sweep, tiny  # noqa: E402
@@ -43,3 +45,11 @@ def test_a_refusal_gives_its_cause(kind, words):
     result, cause = outcome(kind)
     assert result == "refused"
     assert words in cause
+
+
+@pytest.mark.parametrize("kind", ["layoutlm", "switch_transformers"])
+def test_a_model_that_is_given_no_mask_equals_eager(kind):
+    model = tiny.build(kind)
+    inputs = {name: value for name, value in tiny.inputs(model, 9).items() if name != "attention_mask"}
+    expected = sweep.results(model, inputs)
+    sweep.expect(kind, sweep.results(hf.use(model, BlockPattern2d.full(4)), inputs), expected)

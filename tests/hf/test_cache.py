@@ -40,6 +40,17 @@ def test_memory_stops_growing_and_a_cache_can_be_copied_and_continued():
     assert torch.equal(ids, model.generate(**PROMPTS, max_new_tokens=180, do_sample=False))
 
 
+@torch.no_grad()
+def test_keys_put_in_by_hand_are_evicted_once_a_layer_has_read_them():
+    model = ours(eager(num_hidden_layers=1), WINDOW)
+    cache = bs.hf.new_cache(model)
+    cache.update(*torch.randn(2, 1, 2, 1000, 8), 0)
+    filled = cache.nbytes
+    for token in torch.arange(2, 4).view(2, 1, 1):
+        model(token, past_key_values=cache)
+    assert cache.nbytes < filled / 10
+
+
 @pytest.mark.parametrize("pattern", [WINDOW, TOP])
 def test_speculative_decoding_takes_tokens_back(pattern):
     model, ids = ours(eager(), pattern), torch.arange(2, 12).repeat(3)[None]

@@ -95,7 +95,7 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
                 "use a new cache, or batch_repeat_interleave"
             )
         # Evicting before adding lets assisted generation take back the tokens of the last call.
-        if slots.is_due():
+        if self._readers and slots.is_due():
             slots = slots.keeping(self._needed(slots.length))
         self._slots = slots.extended({"k": key_states, "v": value_states})
         return self.keys, self.values

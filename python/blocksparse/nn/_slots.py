@@ -63,8 +63,8 @@ class Slots(NamedTuple):
             return torch.cat([store[:, :, :start], new], dim=2)
         is_frozen = store.requires_grad or (store.is_inference() and not torch.is_inference_mode_enabled())
         if end > store.shape[2] or is_frozen:
-            # Doubling keeps the copying constant for each token.
-            store = _with_capacity(store[:, :, :start], 2 * end)
+            # Growing by a share keeps the copying constant for each token. A large cache cannot afford to double.
+            store = _with_capacity(store[:, :, :start], end + max(min(end, 1024), end // 4))
         store[:, :, start:end] = new
         return store
 
