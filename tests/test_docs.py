@@ -9,6 +9,7 @@ from blocksparse._scan.lower.calls import TABLE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md"]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -23,7 +24,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", EXAMPLE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -39,3 +40,8 @@ def test_the_list_of_operations_is_the_engines_table():
         groups[TABLE[name].group].append(f"`{name}`")
     table = "\n".join(f"| {group} | {', '.join(names)} |" for group, names in sorted(groups.items()))
     assert table in (ROOT / "docs/scan-operations.md").read_text(), f"the page's table should be:\n{table}"
+
+
+def test_the_index_lists_every_example():
+    index = (ROOT / "examples/README.md").read_text()
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if f"({path.name})" not in index] == []

@@ -10,22 +10,9 @@ from pathlib import Path
 import torch
 
 import blocksparse
+from api_reference import MODULES, PAGE, own_members, page, signature
 
-MODULES = ["blocksparse", "blocksparse.deepspeed", "blocksparse.demo", "blocksparse.hf", "blocksparse.nn"]
 SAVED = Path(__file__).parent / "saved/signatures.txt"
-
-
-def signature(function):
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return ""
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "cls")]
-    named = [
-        each.replace(default=each.default.__name__) if inspect.isroutine(each.default) else each
-        for each in bare
-    ]
-    return str(inspect.Signature(named))
 
 
 def describe(name, thing):
@@ -33,8 +20,7 @@ def describe(name, thing):
         yield name + (signature(thing) if callable(thing) else "")
         return
     yield name + signature(thing)
-    own = [base for base in thing.__mro__ if base.__module__.startswith("blocksparse")]
-    for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
+    for member in own_members(thing):
         found = getattr(thing, member)
         yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
 
@@ -55,9 +41,13 @@ def test_the_public_api_is_the_saved_one():
     assert public_api() == SAVED.read_text().splitlines()
 
 
+def test_the_reference_is_made_from_the_docstrings():
+    assert PAGE.read_text(encoding="utf-8") == page(), "run python tools/api_reference.py"
+
+
 def test_every_public_module_is_listed():
     found = {path.stem for path in Path(blocksparse.__file__).parent.iterdir() if path.suffix in ("", ".py")}
-    assert sorted(f"blocksparse.{name}" for name in found if not name.startswith("_")) == MODULES[1:]
+    assert sorted(f"blocksparse.{name}" for name in found if not name.startswith("_")) == sorted(MODULES[1:])
 
 
 def test_importing_and_scanning_load_nothing_heavy():

@@ -45,7 +45,9 @@ def _caller(step: CompiledStep, constants: Constants, position: int) -> Callable
             tensors[slot] = unpack(array)
         args, kwargs = call.decoded(resolve)
         try:
-            returned = operator(*args, **kwargs)
+            # Some operators keep what their backward needs only in grad mode. No operand needs a gradient.
+            with torch.set_grad_enabled(call.grad_enabled):
+                returned = operator(*args, **kwargs)
         except MemoryError:
             raise
         except Exception as error:
@@ -54,7 +56,7 @@ def _caller(step: CompiledStep, constants: Constants, position: int) -> Callable
         parts = []
         for slot, shape in zip(described.results, shapes, strict=True):
             result = tensors[slot]
-            if result.shape != shape:
+            if result is None or result.shape != shape:
                 raise Fault(f"the shape of the result of {call.operator} depends on values", position)
             result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
             parts.append((result if result.dtype == dtype else result.to(dtype)).reshape(-1))
