@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from blocksparse import FallbackWarning
 from blocksparse._scan.capture.recording import Recording
 from blocksparse.nn import Scan
 
-from .compare import assert_same, gradients, leaf, python_loop
+from .compare import assert_same, gradients, leaf, python_loop, tensors
 
 SHIFT = 0.0
 OFFSET = torch.zeros(3, dtype=torch.float64)
@@ -218,6 +219,24 @@ def test_a_compiled_layer_sees_changes_too(name):
     check(layer, run)
     CHANGES[name](layer.step)
     check(layer, run)
+
+
+@dataclass
+class Pair:
+    h: torch.Tensor
+    wave: torch.Tensor
+
+
+class Paired(nn.Linear):
+    def forward(self, pair, x):
+        pair = pair or Pair(x, x * 1j)
+        return Pair(super().forward(pair.h + x).tanh(), 0.5j * pair.wave + pair.h), (pair.wave, 1)
+
+
+def test_compiled_with_a_dataclass_that_the_first_step_makes():
+    layer, xs = Scan(Paired(3, 3).double()), leaf(9, 2, 3)
+    results = compiled(layer)(None, xs), layer(None, xs)
+    assert_same(*([tensors(each), gradients(each, [xs, *layer.parameters()])] for each in results))
 
 
 def test_inductor_with_lengths_and_two_layers():

@@ -204,6 +204,16 @@ def test_an_output_that_the_next_step_will_change():
         assert_leaves_the_same(make, scan)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.orthogonal])
+def test_a_layered_lstm_with_reparametrised_weights(wrap):
+    def make():
+        lstm = wrap(nn.LSTM(3, 3, 2, dropout=0.3, bidirectional=True).double(), "weight_hh_l0")
+        return Model(lambda h, x: (lstm(x + h)[0][0, :, 3:],) * 2, leaf(4, 3), leaf(9, 2, 4, 3), (lstm,))
+
+    assert_leaves_the_same(make)
+
+
 def test_a_long_fused_lstm():
     lstm = nn.LSTM(3, 3)
     assert_equals_loop(

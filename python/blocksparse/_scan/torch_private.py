@@ -24,6 +24,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The dictionaries in which a module keeps what looks like its attributes.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+# `nn.LSTM` and its kin make these again from their weights whenever they are out of date.
+RNN_CACHES = frozenset(("_flat_weights", "_flat_weight_refs"))
 # What every module has, and no call of one reads or changes by itself.
 IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {
     *MODULE_TABLES,

@@ -38,7 +38,7 @@ def _opened(tree: Any) -> tuple[Any, Sequence[Any]] | None:
         return context, children
     if dataclasses.is_dataclass(kind):
         # `__post_init__` may have added attributes, and is not run again.
-        names = [field.name for field in dataclasses.fields(kind)]
+        names = [field.name for field in dataclasses.fields(tree)]
         names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
         return tuple(names), [getattr(tree, name) for name in names]
     return None

@@ -24,6 +24,7 @@ from ..trees import Leaves, Nesting, filled
 
 _DEEPEST_ATTRIBUTE = 24
 _MADE_UP_STEPS = 4
+_IDLE_FIELDS = (private.IDLE_MODULE_FIELDS - {"training"}) | private.RNN_CACHES
 
 
 def _kind(shape: Any, like: Tensor) -> tuple[Any, ...]:
@@ -47,7 +48,7 @@ def _survey(thing: Any, tensors: Leaves, depth: int = 0) -> Any:
         not callable(thing) and hasattr(thing, "__dict__")
     ):
         names = [
-            name for name in thing.__dict__ if name not in private.IDLE_MODULE_FIELDS or name == "training"
+            name for name in thing.__dict__ if name not in _IDLE_FIELDS
         ]
         return type(thing), *[(name, _survey(getattr(thing, name), tensors, depth + 1)) for name in names]
     return (

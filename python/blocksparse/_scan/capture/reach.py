@@ -48,6 +48,7 @@ MISSING = object()
 SCALARS = frozenset((bool, int, float, complex, str, bytes, NoneType, range, torch.Size))
 BUILT_IN_CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset))
 _ENDS = {*SCALARS, torch.Tensor, torch.nn.Parameter, torch.dtype, torch.device, CodeType, object}
+_IDLE_FIELDS = private.IDLE_MODULE_FIELDS | private.RNN_CACHES
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "blocksparse"}
 # Methods that torch calls for the user.
 _CALLED_BY_TORCH = frozenset(("forward", "backward", "setup_context"))
@@ -408,7 +409,7 @@ class Search:
             self._hold(thing, SLOTS, origin, is_global)
         if type(attributes := instance_dict(thing)) is dict:
             holder = self._hold(attributes, ATTRIBUTES, origin, is_global, follows=False)
-            idle = private.IDLE_MODULE_FIELDS if isinstance(thing, torch.nn.Module) else ()
+            idle = _IDLE_FIELDS if isinstance(thing, torch.nn.Module) else ()
             keys = [
                 key for key, value in holder.contents.items() if type(value) not in _ENDS and key not in idle
             ]

@@ -189,6 +189,8 @@ class Snapshot:
             found.others.append(Change(holder, MISSING))
             return
         for key in old | new:
+            if holder.access is ATTRIBUTES and key in private.RNN_CACHES:
+                continue
             swaps: list[Swap] = []
             if _match(old.get(key, MISSING), new.get(key, MISSING), Place(holder, key, ()), swaps):
                 found.swaps.extend(swaps)

@@ -49,10 +49,11 @@ def is_faster_in_torch(trace: Trace, call: OperatorCall) -> bool:
 
 
 def has_fixed_shapes(trace: Trace, call: OperatorCall) -> bool:
-    if private.operator_name(call.operator) == "index":
+    name = private.operator_name(call.operator)
+    if name == "index":
         return all(trace.type(slot).dtype not in _MASKS for slot in call.operands()[1:])
-    is_told_size = dict(call.kwargs).get("output_size") is not None
-    return is_told_size or torch.Tag.dynamic_output_shape not in call.operator.tags
+    # The shapes of these may depend on values, but seldom do, and each call-out checks its own.
+    return name in ("linalg_lstsq", "repeat_interleave") or torch.Tag.dynamic_output_shape not in call.operator.tags
 
 
 def describe_call_out(trace: Trace, graph: Graph, call: OperatorCall) -> CallOut:
