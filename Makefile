@@ -10,7 +10,7 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 
 BENCHES ?= scan_short scan_zoo scan_speed scan_engine scan_costs attention attention_forms linear_attention decoding layers patterns loop train_step
 
-.PHONY: demo test lint test-arm lint-cross test-memory bench dist build
+.PHONY: demo test lint test-arm lint-cross test-memory test-gpu test-emulated bench bench-gpu dist build
 
 demo: build
 	$(BIN)/blocksparse train
@@ -47,6 +47,19 @@ test-memory:
 	PROPTEST_CASES=24 cargo test --workspace --exclude blocksparse-bindings --tests --no-fail-fast --config \
 		"target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --smc-check=all-non-file --undef-value-errors=no'" \
 		-- --skip awkward_values --skip zeros_infinities
+
+# Without a CUDA device the tests would all be skipped, and pass.
+test-gpu: build $(VENV)/has-dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
+	$(BIN)/python -m pytest -m gpu
+
+# What can be known of the GPU code without a GPU. `make test` takes a sample of the first.
+test-emulated: build $(VENV)/has-dev
+	BLOCKSPARSE_ALL=1 $(BIN)/python -m pytest tests/scan/test_cuda.py -m "not gpu"
+	$(BIN)/python tools/flex_offline.py
+
+bench-gpu: build
+	$(BIN)/python benches/gpu.py
 
 bench: build $(VENV)/has-bench
 	set -e; for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py; done

@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         "attention, a window and a sink": functools.partial(_attention, backend=backend),
         "BlockSparseLinear, a band": functools.partial(_linear, backend=backend),
     }
+    if device.type == "cuda":
+        checks["scan, the CUDA kernel"] = functools.partial(_gated, backend="native")
     failed = []
     for name, make in checks.items():
         torch.manual_seed(0)

@@ -1,3 +1,3 @@
-from . import attention, linear, linear_attention, patterns, runtime, scan
+from . import attention, linear, linear_attention, patterns, runtime, scan, scan_devices
 
-__all__ = ["attention", "linear", "linear_attention", "patterns", "runtime", "scan"]
+__all__ = ["attention", "linear", "linear_attention", "patterns", "runtime", "scan", "scan_devices"]

@@ -60,6 +60,7 @@ def break_even(bound: Bound, records: bool) -> float:
     """The length at which both take the same time. `records` is whether each call must record the step again."""
     trace, saving = bound.step.trace, _saving(bound)
     fixed = _RUN_AND_BACKWARD if trace.seeds else _RUN
+    fixed += bound.engine.call_seconds * (1 + bool(trace.seeds))
     if records:
         fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls
     if records and not bound.is_known:

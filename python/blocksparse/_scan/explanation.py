@@ -42,6 +42,7 @@ class Explanation:
 
 
 def _describe(bound: "Bound", problem: Problem, is_kept: bool) -> Explanation:
+    from .backends.engines import engine_for
     from .cost import break_even
 
     step, engine, memory = bound.step, bound.engine, bound.step.memory
@@ -59,8 +60,12 @@ def _describe(bound: "Bound", problem: Problem, is_kept: bool) -> Explanation:
     kernels = sum((engine.kernels(*each) for each in programs.values()), start=Counter())
     left = tuple(dict.fromkeys(names[position] for position in sorted(step.lowered.call_outs)))
     lines[:0] = [f"left to torch: {', '.join(left)}"] if left else []
-    shortest = break_even(bound, records=not is_kept)
-    why = why_not_tried(problem, is_kept)
+    why, engine = why_not_tried(problem, is_kept), engine_for("auto", step.trace.device)
+    try:
+        engine.accept(step)
+        shortest = break_even(bound._replace(engine=engine), records=not is_kept)
+    except Declined as refusal:
+        shortest, why = math.inf, why or str(refusal)
     is_chosen = why is None and problem.length >= shortest
     if why is None and math.isinf(shortest):
         why = "the time goes to large operators, which torch runs as fast"

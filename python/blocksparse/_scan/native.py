@@ -50,10 +50,13 @@ def self_check() -> None:
         raise Declined(f"the engine's self-check fails on torch {torch.__version__}: {error!r}") from error
 
 
+def device_of(problem: Problem) -> torch.device:
+    return problem.leaves[0].device if problem.leaves else torch.device("cpu")
+
+
 def checked_engine(problem: Problem, backend: str) -> Engine:
-    leaves = problem.leaves
-    check_setting(leaves)
-    engine = engine_for(backend, leaves[0].device if leaves else torch.device("cpu"))
+    check_setting(problem.leaves)
+    engine = engine_for(backend, device_of(problem))
     self_check()
     return engine
 
@@ -78,9 +81,10 @@ class Attempt:
         result = run_loop(loop) if is_fault and backend == "auto" else None
         if backend != "auto":
             self._refuse(is_fault)
-        if not (
-            is_short and self._recordings is not None and self._recordings.is_implicit and backend == "auto"
-        ):
+        is_unasked = is_short and self._recordings is not None and self._recordings.is_implicit
+        # Off the CPU the loop is what most steps get, and nothing to warn of.
+        is_usual = engine_for("auto", device_of(loop.problem)).backend != "native"
+        if backend != "auto" or not (is_unasked or is_usual):
             fall_back("scan", cause, "auto" if backend == "auto" else "native")
         return result or run_loop(loop)
 
@@ -110,7 +114,7 @@ class Attempt:
         if self._backend != "auto" or problem.length >= _ALWAYS_RECORDED:
             return self._run_if_it_pays(self._prepare(engine), records=True)
         shapes = [leaf.shape for leaf in problem.init] + [leaf.shape[1:] for leaf in problem.xs]
-        key: Hashable = problem.identity, torch.is_grad_enabled(), *shapes
+        key: Hashable = problem.identity, engine.name, torch.is_grad_enabled(), *shapes
         if problem.length < (_break_evens.get(key) or 0):
             return None
         bound = self._prepare(engine)

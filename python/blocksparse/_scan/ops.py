@@ -48,7 +48,7 @@ class _Arguments(NamedTuple):
         device = step.trace.device
         constants = Constants(self.numbers, self.fresh, [private.default_generator(device)])
         return Passes(
-            step, engine_for("native", device), constants, self.length, self.reverse, list(self.axes)
+            step, engine_for("auto", device), constants, self.length, self.reverse, list(self.axes)
         )
 
     def split(self, passes: Passes, noise: Sequence[Tensor]) -> Inputs:

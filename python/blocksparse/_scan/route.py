@@ -20,7 +20,7 @@ from .recordings import Recordings
 
 Result = TypeVar("Result")
 
-SCAN_BACKENDS = (*BACKENDS, "traced")
+SCAN_BACKENDS = (*BACKENDS, "parallel", "traced")
 # No recording costs less than so many steps of the plain loop.
 SHORTEST_RECORDED = 16
 
@@ -34,8 +34,8 @@ def why_not_tried(problem: Problem, is_kept: bool) -> str | None:
     """Why `auto` takes the plain loop without a look at the step. There is then nothing to warn of."""
     if problem.length < SHORTEST_RECORDED and not is_kept:
         return f"recording a step takes longer than running {problem.length}"
-    if not all(leaf.is_cpu and private.has_values(leaf) for leaf in problem.leaves):
-        return "the tensors are not in the CPU's memory"
+    if not all(map(private.has_values, problem.leaves)):
+        return "the tensors hold no values"
     return None
 
 
@@ -93,7 +93,7 @@ def is_one_operator(backend: str) -> bool:
     """Whether a module's scan is to become an operator of the graph that is being compiled."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and backend not in ("torch", "traced")
+        and backend in ("auto", "native")
         and not private.is_exporting()
     )
 

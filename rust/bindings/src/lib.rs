@@ -8,6 +8,7 @@ mod patterns;
 mod reserve;
 mod runtime;
 mod scan;
+mod scan_devices;
 mod signals;
 
 use pyo3::prelude::*;
@@ -16,13 +17,14 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 #[pymodule]
 fn _native(root: &Bound<'_, PyModule>) -> PyResult<()> {
-    let parts: [(&str, Register); 6] = [
+    let parts: [(&str, Register); 7] = [
         ("attention", attention::register),
         ("linear", linear::register),
         ("linear_attention", linear_attention::register),
         ("patterns", patterns::register),
         ("runtime", runtime::register),
         ("scan", scan::register),
+        ("scan_devices", scan_devices::register),
     ];
     let loaded = root.py().import("sys")?.getattr("modules")?;
     for (name, register) in parts {

@@ -26,10 +26,13 @@
 
 mod analysis;
 mod cpu;
+pub mod cuda;
 mod error;
 mod ir;
+mod outline;
 
 pub use analysis::linear::linear_groups;
 pub use cpu::{Arguments, Array, ArrayMut, CallOut, KernelCounts, Plan, Segments};
 pub use error::Error;
 pub use ir::{DType, Op, Program};
+pub use outline::outline;

@@ -23,7 +23,7 @@ def _capsule(tensor: Tensor) -> Any:
 
 
 class Cpu:
-    name, backend = "cpu", "native"
+    name, backend, call_seconds = "cpu", "native", 0.0
 
     def plan(self, program: Program) -> Plan:
         plan: Plan | None = program.kernels.get(self.name)

@@ -8,6 +8,15 @@ from .cpu import CPU
 
 
 def engine_for(backend: str, device: torch.device) -> Engine:
-    if device.type == "cpu":
+    """`auto` leaves the CUDA kernel alone until that has passed its tests on a real GPU."""
+    if device.type == "cpu" and backend != "parallel":
         return CPU
-    raise Declined(f"the tensors are on {device}, and backend={backend!r} has no engine for that")
+    if backend != "native":
+        from .parallel import PARALLEL
+
+        return PARALLEL
+    if device.type != "cuda":
+        raise Declined(f"the tensors are on {device}, and there is a native engine for the CPU and CUDA only")
+    from .cuda import Cuda
+
+    return Cuda(device)

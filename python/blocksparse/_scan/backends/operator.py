@@ -92,7 +92,7 @@ def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees
     problem.hold_finished_rows()
     probe = Probe(PlainLoop(problem), rules_for)
     try:
-        bound = prepare(probe, checked_engine(problem, "native"))
+        bound = prepare(probe, checked_engine(problem, "auto"))
     finally:
         probe.undo()
     if bound is None or bound.start or bound.homes or probe.has_set_up:

@@ -70,9 +70,9 @@ def outside_backward(work: Callable[[], Result]) -> Result:
     return results[0]
 
 
-def zero_gradient(metadata: Any) -> Tensor | None:
+def zero_gradient(metadata: Any, device: torch.device) -> Tensor | None:
     try:
-        return torch.zeros(metadata.shape, dtype=metadata.dtype, device="cpu")
+        return torch.zeros(metadata.shape, dtype=metadata.dtype, device=device)
     except RuntimeError:
         return None
 
@@ -94,7 +94,8 @@ def call_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | No
     if private.custom_function(node) is None:
         returned, wanted = node(*gradients), [edge[0] is not None for edge in node.next_functions]
     else:
-        zeros = map(zero_gradient, private.node_inputs(node))
+        device = next((each.device for each in gradients if each is not None), torch.device("cpu"))
+        zeros = (zero_gradient(each, device) for each in private.node_inputs(node))
         given = [
             zero if gradient is None else gradient for gradient, zero in zip(gradients, zeros, strict=True)
         ]

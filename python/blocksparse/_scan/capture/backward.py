@@ -55,7 +55,7 @@ def record_backward(
             continue
         if not isinstance(edge, tuple) or private.node_number(edge[0]) < first_node:
             raise Declined("a gradient flows to a tensor that no operation of the step reads")
-        placeholder = zero_gradient(private.node_inputs(edge[0])[edge[1]])
+        placeholder = zero_gradient(private.node_inputs(edge[0])[edge[1]], recorder.device)
         assert placeholder is not None
         destinations[edge] = recorder.add(placeholder)
 

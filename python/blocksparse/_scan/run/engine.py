@@ -42,6 +42,8 @@ class Engine(Protocol):
     name: str
     # The `backend` argument that asks for it.
     backend: str
+    # What one run of a program costs, beyond what it does on the CPU's engine.
+    call_seconds: float
 
     def accept(self, step: CompiledStep) -> None:
         """Get ready to run this step, or decline it."""
