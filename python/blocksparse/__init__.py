@@ -10,7 +10,7 @@ from ._patterns import BlockPattern1d, BlockPattern2d, BlockSparseConfig, Patter
 from ._scan import ScanError, explain, scan, while_loop
 from ._selection import Mask, combine, m, param_groups, partition
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockIndices",

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.dlpack import to_dlpack
 
 from ._native import runtime
 
 _CPU = torch.device("cpu")
 _HALVES = (torch.bfloat16, torch.float16)
+to_dlpack: Callable[[torch.Tensor], object] = torch._C._to_dlpack
 _to_capsule = getattr(torch._C, "_to_dlpack_versioned", None)
 
 

@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python -m hf.sweep [KIND ...]
 
-It takes about ten minutes on one core, prints a line for each architecture and then the counts, and fails if any is wrong.
+It takes about ten minutes on one core. It prints a line for each architecture and then the counts, and fails if any
+is wrong.
 """
 
 import collections

@@ -64,7 +64,9 @@ def cases(items, every=1):
     """All of them on a GPU, and one in `every` emulated."""
     items = list(items)
     real = [pytest.param("gpu", item, marks=pytest.mark.gpu) for item in items]
-    return pytest.mark.parametrize(("where", "case"), [*(("emulator", item) for item in items[:: 1 if TAKES_ALL else every]), *real])
+    return pytest.mark.parametrize(
+        ("where", "case"), [*(("emulator", item) for item in items[:: 1 if TAKES_ALL else every]), *real]
+    )
 
 
 def unless_declined(test, *arguments):
@@ -176,7 +178,11 @@ WORKLOADS = ["gated", "gru", "ssm", "crf", "delta", "pendulum", "spiking"]
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(name, emulator):
     step, init, xs, weights = workload(name, leaf, 4, 2, 256 if TAKES_ALL else 32)
-    inputs, ours, loop = tensors((init, xs, weights)), scan(step, init, xs, backend="native"), python_loop(step, init, xs)
+    inputs, ours, loop = (
+        tensors((init, xs, weights)),
+        scan(step, init, xs, backend="native"),
+        python_loop(step, init, xs),
+    )
     assert_same((ours, gradients(ours, inputs)), (loop, gradients(loop, inputs)))
 
 
@@ -185,8 +191,12 @@ def test_workloads_take_one_kernel_each_way_that_compiles_without_spills(name, m
     pytest.importorskip("cuda.bindings.nvrtc")
     native.self_check()
     texts, execute = set(), engines.CPU.execute
-    monkeypatch.setattr(engines.CPU, "execute", lambda program, launch: texts.add(program.text) or execute(program, launch))
-    step, init, xs, weights = workload(name, functools.partial(leaf, dtype=torch.float32), 3, 16, 128 if name == "gru" else 256)
+    monkeypatch.setattr(
+        engines.CPU, "execute", lambda program, launch: texts.add(program.text) or execute(program, launch)
+    )
+    step, init, xs, weights = workload(
+        name, functools.partial(leaf, dtype=torch.float32), 3, 16, 128 if name == "gru" else 256
+    )
     gradients(scan(step, init, xs, backend="native"), tensors((init, xs, weights)))
     assert len(texts) >= 2
     for text, (capability, shared_kib) in itertools.product(texts, {(8, 0): 163, (9, 0): 227}.items()):
@@ -233,7 +243,7 @@ def test_faults_give_torchs_errors_and_the_rest_is_declined_by_name(emulator):
         scan(lambda h, x: (h + 7 // x, h), torch.tensor(0), torch.arange(-9, 9), backend="native")
     with pytest.raises(UnsupportedError, match="CUDA kernel has no Cholesky"):
         scan(lambda h, x: (torch.linalg.cholesky(h @ h.T), h), torch.eye(3), rows, backend="native")
-    with pytest.raises(UnsupportedError, match="CUDA kernel has no aten.*fft"):
+    with pytest.raises(UnsupportedError, match=r"CUDA kernel has no aten.*fft"):
         scan(lambda h, x: (torch.fft.fft(h).real, h), rows[0], rows, backend="native")
     with pytest.raises(UnsupportedError, match="cannot end a loop early"):
         while_loop(lambda h: h < 100, lambda h: h + 1, torch.zeros(()), backend="native")

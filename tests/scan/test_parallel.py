@@ -28,7 +28,12 @@ def twice(h):
 
 
 def gated(new, length):
-    return (lambda h, x: twice(x[0].sigmoid() * h + x[1])), new(3, 5), (new(length, 3, 5), new(length, 3, 5)), []
+    return (
+        (lambda h, x: twice(x[0].sigmoid() * h + x[1])),
+        new(3, 5),
+        (new(length, 3, 5), new(length, 3, 5)),
+        [],
+    )
 
 
 def min_gru(new, length):
@@ -188,7 +193,16 @@ def pieces(*runs):
         (1, pieces((0.5, 300)), pieces((1, 10), (math.inf, 1), (1, 289))),
         (1, pieces((0.9999, 4096)), pieces((0, 4096))),
     ],
-    ids=["growing zero", "unstable rest", "growth and reset", "down and up", "overflow", "nan", "inf", "slow decay"],
+    ids=[
+        "growing zero",
+        "unstable rest",
+        "growth and reset",
+        "down and up",
+        "overflow",
+        "nan",
+        "inf",
+        "slow decay",
+    ],
 )
 def test_zeros_and_growth_give_the_loops_values(start, a, b, reverse):
     arguments = torch.tensor(float(start)), tuple(x.flip(0) if reverse else x for x in (a, b))

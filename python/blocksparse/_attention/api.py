@@ -113,7 +113,8 @@ def attention(
     """
     if (
         type(pattern) is BlockPattern2d
-        and key_mask is document_ids is alibi is bias is softcap is None
+        and key_mask is document_ids is alibi is bias is None
+        and softcap is None
         and return_lse is per_document is False
         and type(dropout_p) is float
         and (normalize, dropout_p, backend) in _USUAL

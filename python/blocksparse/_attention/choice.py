@@ -1,7 +1,7 @@
 """Chooses the blocks of a `TopKBlocks`. Rust lists the candidates; it or plain torch then ranks them."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,7 +39,8 @@ def choose(call: Call, count: int, *, means: BlockMeans | None = None, with_fixe
 def _places(call: Call, count: int) -> int:
     """`count`, unless there are far fewer blocks. A small one makes no condition on a symbolic length."""
     keys = call.k.shape[2]
-    return count if count <= 64 else torch.sym_min(count, keys if call.held else keys // call.block_size + 2)
+    most = keys if call.held else keys // call.block_size + 2
+    return count if count <= 64 else cast(int, torch.sym_min(count, most))
 
 
 def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = None) -> Tensor:
@@ -73,7 +74,7 @@ def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = 
 def _fill_natively(
     k: Tensor, candidates: native.Candidates, means: Tensor, is_missing: NDArray[np.bool_]
 ) -> None:
-    candidates.write_means(as_capsule(k), is_missing.__dlpack__(), as_capsule(means))
+    candidates.write_means(as_capsule(k), as_capsule(torch.from_numpy(is_missing)), as_capsule(means))
 
 
 def _fill_in_torch(

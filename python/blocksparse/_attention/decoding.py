@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .._native import attention as native
+from .._runtime import to_dlpack
 from . import arguments
 from .layouts import parse
 from .modes import are_plain

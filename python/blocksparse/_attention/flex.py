@@ -246,7 +246,8 @@ def _block_mask_tables(
 ) -> list[Tensor]:
     pattern = BlockPattern2d.from_json(text)
     mask = pattern.to_block_mask(queries, keys, causal=causal, device=device)
-    return [*(getattr(mask, name) for name in LISTS), pattern.grid(*mask.kv_indices.shape[2:], device)]
+    rows, columns = mask.kv_indices.shape[2:]
+    return [*(getattr(mask, name) for name in LISTS), pattern.grid(rows, columns, device)]
 
 
 def _fake_tables(text: str, queries: int, keys: int, causal: bool, device: torch.device) -> list[Tensor]:

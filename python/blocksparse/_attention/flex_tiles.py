@@ -69,7 +69,7 @@ def pattern_grid(patterns: Sequence[str], offsets: Offsets, geometry: Geometry) 
     for pair, head in np.ndindex(edges.shape[:2]):
         top, left = (max(offset, 0) // geometry.block_size for offset in offsets[pair])
         bounds, runs = cores[patterns[head]].layout(top, top + rows, left + columns - 1)
-        row = np.repeat(np.arange(rows), np.diff(bounds.view(np.int64)))
+        row = np.repeat(np.arange(rows), np.diff(bounds).astype(np.int64))
         for side, sign in zip((runs.view(np.int64) - left).clip(0).T, (1, -1), strict=True):
             np.add.at(edges[pair, head], (row, side), sign)
     return torch.from_numpy(edges.cumsum(-1, dtype=np.int8) > 0)
@@ -197,7 +197,7 @@ def _extents(document_ids: Tensor) -> tuple[Tensor, Tensor]:
 def _tile_bounds(values: Tensor, tile: int) -> tuple[Tensor, Tensor]:
     """The least and the greatest of each tile of `[b, T]`."""
     padded = torch.cat([values, values[:, -1:].expand(-1, -values.shape[1] % tile)], dim=1)
-    return padded.unflatten(1, (-1, tile)).aminmax(dim=2)
+    return torch.aminmax(padded.unflatten(1, (-1, tile)), dim=2)
 
 
 class _Areas:
@@ -212,7 +212,7 @@ class _Areas:
         def corner(row: Tensor, column: Tensor) -> Tensor:
             at = row * self.sums.shape[3] + column
             found = self.sums.flatten(2).gather(2, at.flatten(1)[:, None].expand(-1, self.sums.shape[1], -1))
-            return found.unflatten(2, at.shape[1:])
+            return torch.unflatten(found, 2, at.shape[1:])
 
         bottom, right = bottom + 1, right + 1
         return corner(bottom, right) - corner(top, right) - corner(bottom, left) + corner(top, left)

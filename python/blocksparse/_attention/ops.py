@@ -18,12 +18,11 @@ from .modes import is_traced, why_backward_needs_torch
 
 
 def traced(call: Call) -> tuple[Tensor, Tensor]:
-    outputs: tuple[Tensor, Tensor]
     if call.is_extended():
-        outputs = torch.ops.blocksparse.extended_attention(*EXTENDED.arguments(call))
+        out, lse = torch.ops.blocksparse.extended_attention(*EXTENDED.arguments(call))
     else:
-        outputs = torch.ops.blocksparse.attention(*BASIC.arguments(call))
-    return outputs
+        out, lse = torch.ops.blocksparse.attention(*BASIC.arguments(call))
+    return out, lse
 
 
 def differentiable(call: Call) -> tuple[Tensor, Tensor]:

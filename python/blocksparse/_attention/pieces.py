@@ -84,7 +84,8 @@ def _kept(call: Call, most_elements: int) -> Iterator[Piece]:
     if (known := _on_devices.get(key)) is not None:
         yield from known
         return
-    made, size, remaining = [], 0, _planned(call, most_elements)
+    made: list[Piece] = []
+    size, remaining = 0, _planned(call, most_elements)
     while size <= _MOST_KEPT_BYTES:
         # A later call may save them for backward, which inference tensors cannot be.
         with torch.inference_mode(False):

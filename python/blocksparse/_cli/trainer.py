@@ -48,7 +48,7 @@ def _joined() -> bool:
 @contextlib.contextmanager
 def deferred_interrupt(device: torch.device) -> Iterator[Callable[[], bool]]:
     """Holds Ctrl-C back. The function tells whether any process has had one, so all must call it together."""
-    caught = []
+    caught: list[int] = []
 
     def is_interrupted() -> bool:
         if not _joined():

@@ -47,9 +47,7 @@ class _Arguments(NamedTuple):
             cache.put(self.step, step)
         device = step.trace.device
         constants = Constants(self.numbers, self.fresh, [private.default_generator(device)])
-        return Passes(
-            step, engine_for("auto", device), constants, self.length, self.reverse, list(self.axes)
-        )
+        return Passes(step, engine_for("auto", device), constants, self.length, self.reverse, list(self.axes))
 
     def split(self, passes: Passes, noise: Sequence[Tensor]) -> Inputs:
         return passes.inputs([*self.inputs, *noise])

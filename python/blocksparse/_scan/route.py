@@ -92,9 +92,7 @@ def _solve_as_operator(problem: Problem, backend: str, recordings: Recordings) -
 def is_one_operator(backend: str) -> bool:
     """Whether a module's scan is to become an operator of the graph that is being compiled."""
     return (
-        torch.compiler.is_dynamo_compiling()
-        and backend in ("auto", "native")
-        and not private.is_exporting()
+        torch.compiler.is_dynamo_compiling() and backend in ("auto", "native") and not private.is_exporting()
     )
 
 

@@ -70,7 +70,6 @@ def is_autocast(leaves: Sequence[Tensor]) -> bool:
 
 without_autocast = torch._C._DisableAutocast
 is_zero_tensor = Tensor._is_zerotensor
-to_dlpack: Callable[[Tensor], Any] = torch._C._to_dlpack
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -2,24 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._native.scan import Plan
-from .. import torch_private as private
+from ..._runtime import as_capsule, to_dlpack
 from ..compiled import CompiledStep, Program
 from ..errors import Declined, Fault
 from ..run.engine import Launch
 from . import pool
-
-
-def _capsule(tensor: Tensor) -> Any:
-    # Some derivatives, such as that of `sgn`, are zero tensors with no memory behind them.
-    if private.is_zero_tensor(tensor):
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return private.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
 class Cpu:
@@ -41,22 +33,22 @@ class Cpu:
         return pool.empty(shape, dtype)
 
     def execute(self, program: Program, launch: Launch) -> int:
-        call_out, export = launch.call_out, private.to_dlpack
+        call_out = launch.call_out
         try:
             return self.plan(program).run(
                 length=launch.length,
                 steps=launch.steps,
                 reverse=launch.reverse,
                 segments=launch.segments,
-                carries=list(map(_capsule, launch.carries)),
-                slices=[list(map(_capsule, pieces)) for pieces in launch.slices],
-                constants=list(map(_capsule, launch.constants)),
-                finals=list(map(export, launch.finals)),
-                snapshots=list(map(export, launch.snapshots)),
-                stacks=list(map(export, launch.stacks)),
+                carries=list(map(as_capsule, launch.carries)),
+                slices=[list(map(as_capsule, pieces)) for pieces in launch.slices],
+                constants=list(map(as_capsule, launch.constants)),
+                finals=list(map(to_dlpack, launch.finals)),
+                snapshots=list(map(to_dlpack, launch.snapshots)),
+                stacks=list(map(to_dlpack, launch.stacks)),
                 stack_axes=launch.stack_axes,
-                sums=list(map(export, launch.sums)),
-                call_out=call_out and (lambda number, operands: _capsule(call_out(number, operands))),
+                sums=list(map(to_dlpack, launch.sums)),
+                call_out=None if call_out is None else lambda *call: as_capsule(call_out(*call)),
             )
         except ArithmeticError as fault:
             raise Fault(str(fault)) from fault

@@ -47,9 +47,7 @@ def _survey(thing: Any, tensors: Leaves, depth: int = 0) -> Any:
     if isinstance(thing, (torch.nn.Module, SimpleNamespace)) or (
         not callable(thing) and hasattr(thing, "__dict__")
     ):
-        names = [
-            name for name in thing.__dict__ if name not in _IDLE_FIELDS
-        ]
+        names = [name for name in thing.__dict__ if name not in _IDLE_FIELDS]
         return type(thing), *[(name, _survey(getattr(thing, name), tensors, depth + 1)) for name in names]
     return (
         thing if callable(thing) or type(thing) in SCALARS or isinstance(thing, torch.dtype) else type(thing)

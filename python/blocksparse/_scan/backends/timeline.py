@@ -19,8 +19,8 @@ class Stretch(NamedTuple):
     """Steps are counted in the order that they run."""
 
     start: int
-    count: int
-    span: int  # A replay starts from the far end of its segment, so it may need more steps than `count`.
+    steps: int
+    span: int  # A replay starts from the far end of its segment, so it may need more than `steps`.
     segment: int  # The one that `start` is in, and how many of its steps have run.
     done: int
 

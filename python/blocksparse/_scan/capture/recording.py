@@ -137,11 +137,11 @@ class Recording:
         ]
         for slot, before in recorder.overwritten.items():
             # The next step will write to what takes its place, too.
-            following = recorder.tensor(found[slot].next) if slot in found else None
+            successor = recorder.tensor(found[slot].next) if slot in found else None
             if (
                 len(recorder.owners(before.tensor)) > 1
                 or private.storage_id(before.tensor) in memories
-                or (following is not None and memories.count(private.storage_id(following)) > 1)
+                or (successor is not None and memories.count(private.storage_id(successor)) > 1)
             ):
                 self._refuse(
                     "the step changes a tensor in place that it also returns, or reads by another view"

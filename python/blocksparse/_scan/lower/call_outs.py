@@ -53,7 +53,10 @@ def has_fixed_shapes(trace: Trace, call: OperatorCall) -> bool:
     if name == "index":
         return all(trace.type(slot).dtype not in _MASKS for slot in call.operands()[1:])
     # The shapes of these may depend on values, but seldom do, and each call-out checks its own.
-    return name in ("linalg_lstsq", "repeat_interleave") or torch.Tag.dynamic_output_shape not in call.operator.tags
+    return (
+        name in ("linalg_lstsq", "repeat_interleave")
+        or torch.Tag.dynamic_output_shape not in call.operator.tags
+    )
 
 
 def describe_call_out(trace: Trace, graph: Graph, call: OperatorCall) -> CallOut:

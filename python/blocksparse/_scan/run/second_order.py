@@ -1,7 +1,7 @@
 """The backward of a compiled step in plain torch: for second derivatives, and for batched cotangents."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from .planes import joined, split
 Rerun = Callable[[Leaves, Leaves], Leaves]
 
 
-class InPlainTorch(NamedTuple):
+@dataclass(slots=True)
+class InPlainTorch:
     backend: str
     # Gives the user's own step and what it captures, for a trace whose operators do not show its derivatives.
     own_step: Callable[[], tuple[Rerun, Leaves]] | None

@@ -85,7 +85,9 @@ class Kernels:
 
         carries = list(launch.carries)
         main = [(index, each) for index, each in enumerate(plan["carries"]) if each["end"] is not None]
-        for stretch in timeline.stretches(*launch.steps, max(budget(self.device) // max(self.bytes_per_step, 1), 1)):
+        for stretch in timeline.stretches(
+            *launch.steps, max(budget(self.device) // max(self.bytes_per_step, 1), 1)
+        ):
             for each, carry in zip(plan["carries"], carries, strict=True):
                 buffers.give(each["start"], carry)
                 if each["end"] is None:

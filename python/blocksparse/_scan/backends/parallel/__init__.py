@@ -51,7 +51,11 @@ class Parallel:
         prepared = self.prepared(program)
         size = prepared.main.coupled
         how = "element by element" if size == 1 else f"by {size} x {size} matrices"
-        how = f"linear in its carry, {how}" if prepared.main.is_parallel else "not linear, so it goes step by step"
+        how = (
+            f"linear in its carry, {how}"
+            if prepared.main.is_parallel
+            else "not linear, so it goes step by step"
+        )
         return f"{how}\n{prepared.bytes_per_step} bytes of work for each step"
 
     def kernels(self, program: Program, segment: int) -> Counter[str]:

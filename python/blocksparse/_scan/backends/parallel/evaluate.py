@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -178,7 +178,9 @@ class Evaluator:
             axes = tuple(0 if len(each) > 1 else None for each in operands)
             # Not every operator can be mapped. One that fails on its data does so again below.
             with contextlib.suppress(Fault, RuntimeError):
-                batched: Tensor = torch.vmap(call, axes)(*(each if len(each) > 1 else each[0] for each in operands))
+                batched: Tensor = torch.vmap(call, axes)(
+                    *(each if len(each) > 1 else each[0] for each in operands)
+                )
                 return batched
         return torch.stack([call(*(each[step % len(each)] for each in operands)) for step in range(steps)])
 

@@ -36,6 +36,7 @@ class Statement(NamedTuple):
 
     @classmethod
     def parse(cls, op: Any, domain: list[int], reads: list[Any], place: Any) -> "Statement":
+        detail: Any
         ((name, detail),) = op.items() if isinstance(op, dict) else [(op, {})]
         options = detail if isinstance(detail, dict) else {"index": detail}
         function = detail if isinstance(detail, str) else options.get("fold", "sum")

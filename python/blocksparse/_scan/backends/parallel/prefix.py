@@ -85,7 +85,7 @@ def _by_folding(
         if len(x) % _FOLDED_STEPS:
             filling = x.new_zeros(extra, *x.shape[1:])
             x = torch.cat([filling, x] if reverse else [x, filling])
-        return x.unflatten(0, (-1, _FOLDED_STEPS)).unbind(1)[:: -1 if reverse else 1]
+        return torch.unbind(x.unflatten(0, (-1, _FOLDED_STEPS)), 1)[:: -1 if reverse else 1]
 
     matrices, terms = list(zip(*map(interleaved, columns), strict=True)), interleaved(b)
     joined_matrix: Sequence[Tensor] = matrices[0]
