@@ -13,5 +13,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_checking():
+    # The first `torch.compile` turns these checks off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(True)
     torch.manual_seed(0)

@@ -123,6 +123,8 @@ def with_a_count(weight, xs):
 @pytest.mark.parametrize("function", [running_sum, with_a_count])
 def test_export_with_a_dynamic_batch(function, strict):
     model, shapes = Forward(function), ({1: torch.export.Dim("batch")},)
+    # An earlier export with fixed sizes must leave nothing behind.
+    torch.export.export(model, (torch.randn(10, 3, 4),), strict=strict)
     exported = torch.export.export(model, (torch.randn(10, 3, 4),), dynamic_shapes=shapes, strict=strict)
     xs = torch.randn(10, 6, 4)
     assert_same(exported.module()(xs), model(xs))

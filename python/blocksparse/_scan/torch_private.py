@@ -5,6 +5,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import attrgetter
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -262,15 +263,28 @@ def call_higher_order(operator: Any, args: Any, kwargs: Any) -> Any:
         return torch.compile(lambda: operator(*args, **kwargs), backend="eager", fullgraph=True)()
 
 
+def _forget_other_sizes(operator: Callable[..., Any], leaves: list[Tensor]) -> None:
+    """These operators compile a function of their own, whose guards from an earlier call would fix a symbolic size."""
+    if torch.compiler.is_dynamo_compiling() or all(
+        type(size) is int for each in leaves for size in each.shape
+    ):
+        return
+    for code in operator.__code__.co_consts:
+        if isinstance(code, CodeType):
+            torch._C._dynamo.eval_frame.reset_code(code)
+
+
 def scan_operator(step: Callable[..., Any], init: list[Tensor], xs: list[Tensor]) -> Any:
     from torch._higher_order_ops.scan import scan
 
+    _forget_other_sizes(scan, init + xs)
     return scan(step, init, xs)
 
 
 def while_operator(goes_on: Callable[..., Any], step: Callable[..., Any], init: list[Tensor]) -> Any:
     from torch._higher_order_ops.while_loop import while_loop
 
+    _forget_other_sizes(while_loop, init)
     return while_loop(goes_on, step, tuple(init))
 
 

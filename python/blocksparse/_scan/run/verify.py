@@ -2,7 +2,8 @@
 
 It catches our own faults, and what no guard can see, such as a compiled extension that writes to a tensor's memory.
 The tolerance follows the dtype. Where that is not met, torch's own result is taken again on inputs that differ in
-their last bits: as far as it then moves, by cancellation or at a threshold, ours may too.
+their last bits, and in double precision: as far as it then moves, by cancellation, at a threshold or by the drift of a
+long sum, ours may too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -59,8 +60,14 @@ def _is_close(ours: Tensor | None, theirs: Tensor | None, precision: float, spre
 
 
 def _agree(
-    passes: Passes, inputs: Inputs, ours: Results, theirs: Results, in_torch: Callable[[Inputs], Results]
+    passes: Passes,
+    inputs: Inputs,
+    ours: Results,
+    theirs: Results,
+    in_torch: Callable[[Inputs], Results],
+    scale: float = 0,
 ) -> bool:
+    """Terms that cancel exactly in torch may leave a rounding of `scale` in another order."""
     floats = [
         each.dtype
         for each in passes.step.trace.types
@@ -68,7 +75,8 @@ def _agree(
     ]
     precision = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     doubts = [at for at, pair in enumerate(zip(ours, theirs, strict=True)) if not _is_close(*pair, precision)]
-    generator, spreads = torch.Generator("cpu"), dict.fromkeys(doubts, 0.0)
+    generator = torch.Generator("cpu")
+    spreads = {at: 0.0 if _magnitude(_distance(theirs[at], None)) else precision * scale for at in doubts}
 
     def shaken(leaf: Tensor) -> Tensor:
         if not leaf.is_floating_point():
@@ -76,11 +84,14 @@ def _agree(
         nudges = torch.randint(-2, 3, leaf.shape, generator=generator, device="cpu").to(leaf) * precision
         return torch.empty_like(leaf).copy_(leaf + leaf * nudges)
 
+    def widened(leaf: Tensor) -> Tensor:
+        return leaf.double() if leaf.dtype is torch.float32 else leaf
+
     baseline = in_torch(inputs) if doubts else ()
-    for _ in range(_SHAKES if doubts else 0):
+    for change in [*[shaken] * _SHAKES, widened] if doubts else ():
         try:
-            moved = in_torch(Inputs(*(list(map(shaken, group)) for group in inputs)))
-        except (RuntimeError, IndexError):
+            moved = in_torch(Inputs(*(list(map(change, group)) for group in inputs)))
+        except (RuntimeError, IndexError, TypeError):
             continue
         spreads = {at: max(spreads[at], _magnitude(_distance(moved[at], baseline[at]))) for at in doubts}
     return all(_is_close(ours[at], theirs[at], precision, spreads[at]) for at in doubts)
@@ -182,12 +193,7 @@ def verify_backward(passes: Passes, phase: Phase, inputs: Inputs) -> None:
             each if each is None or at < len(finals) else each[None] for at, each in enumerate(cotangents)
         ]
         ours = one.passes.backward([phase._replace(steps=None)], whole, kept, stacked)
-        if not _agree(
-            passes,
-            sample,
-            ours,
-            one.in_torch(sample, cotangents),
-            lambda each: one.in_torch(each, cotangents),
-        ):
+        theirs = one.in_torch(sample, cotangents)
+        if not _agree(passes, sample, ours, theirs, lambda each: one.in_torch(each, cotangents), scale=1):
             raise Declined("the backward of the step's operations does not give what torch gives")
     phase.program.verified.add(passes.engine.name)
