@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -122,6 +122,17 @@ def in_deque():
     return lambda: recent.append(recent[-1] + 1) or recent[-1]
 
 
+def in_order_of_keys(kind):
+    turns = kind.fromkeys(range(1, 200))
+
+    def tick():
+        key = next(iter(turns))
+        turns.move_to_end(key) if kind is OrderedDict else turns.setdefault(key, turns.pop(key))
+        return key
+
+    return tick
+
+
 def from_iterator(make):
     def make_tick():
         clock = make()
@@ -145,6 +156,8 @@ def from_iterator(make):
         (partial(in_array, 1), "`counts`"),
         (partial(in_array, 200_000), "`counts`"),
         (in_deque, "`recent`"),
+        (partial(in_order_of_keys, dict), "`turns`"),
+        (partial(in_order_of_keys, OrderedDict), "`turns`"),
         (from_iterator(lambda: itertools.count(1)), "`clock`"),
         (from_iterator(lambda: iter(range(1, 200))), "`clock`"),
         (from_iterator(lambda: (each + 1 for each in range(200))), "`clock`"),

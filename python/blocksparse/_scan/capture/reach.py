@@ -87,8 +87,12 @@ def instance_dict(thing: Any) -> dict[str, Any] | None:
 
 
 def _read_items(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    """A subclass may make a new value at each look-up."""
-    return mapping.copy() if type(mapping) is dict else dict(dict.items(mapping))
+    """A subclass may make a new value at each look-up. An `OrderedDict` keeps its order apart from its items."""
+    if type(mapping) is dict:
+        return mapping.copy()
+    if not dict.__len__(mapping):
+        return {}
+    return dict(OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else dict.items(mapping))
 
 
 def _set_item(mapping: Any, key: Any, value: Any) -> None:
@@ -150,9 +154,9 @@ def _refill_buffer(buffer: Any, contents: list[Any]) -> None:
         numbers[...] = np.frombuffer(contents[0], numbers.dtype).reshape(numbers.shape)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, set) else container.extend)(contents)
+    (container.update if isinstance(container, (set, dict)) else container.extend)(contents)
 
 
 def _read_opaque(thing: Any) -> list[Any]:
@@ -173,7 +177,7 @@ class Variables(NamedTuple):
     names: tuple[str, ...]
 
 
-ITEMS = Access(_read_items, _set_item, "{0}[{1!r}]")
+ITEMS = Access(_read_items, _set_item, "{0}[{1!r}]", _refill)
 ATTRIBUTES = Access(_read_items, _set_item, "{0}.{1}")
 CLASS_ATTRIBUTES = Access(lambda kind: dict(vars(kind)), _set_attribute, "{0}.{1}")
 SLOTS = Access(

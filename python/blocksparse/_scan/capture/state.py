@@ -157,21 +157,21 @@ class Snapshot:
             each for each in holders if each.access is not ATTRIBUTES and each.access is not ITEMS
         ]
         self._dictionaries = [holder.owner for holder in plain]
-        contents = [holder.contents for holder in plain]
-        self._sizes = list(map(len, contents))
-        self._keys = list(chain.from_iterable(contents))
-        self._values = list(chain.from_iterable(map(dict.values, contents)))
+        self._sizes = [len(holder.contents) for holder in plain]
+        filled = [holder for holder in plain if holder.contents]
+        # Views of the keys and of the values, which follow their dictionaries, and what they showed.
+        self._views = [each.owner for each in filled] + [dict.values(each.owner) for each in filled]
+        self._values = [value for each in filled for value in each.contents.values()]
+        self._shown = [key for each in filled for key in each.contents] + self._values
 
     @staticmethod
     def around(roots: Mapping[str, Any]) -> "Snapshot":
         return Snapshot(Search({**roots, **private.global_module_hooks(), **shared_generators()}).holders)
 
     def is_current(self) -> bool:
-        dictionaries = self._dictionaries
         return (
-            list(map(len, dictionaries)) == self._sizes
-            and all(map(is_, chain.from_iterable(map(dict.values, dictionaries)), self._values))
-            and all(map(is_, chain.from_iterable(dictionaries), self._keys))
+            list(map(len, self._dictionaries)) == self._sizes
+            and all(map(is_, chain.from_iterable(self._views), self._shown))
             and all(map(_is_as_it_was, self._others))
         )
 
@@ -188,6 +188,8 @@ class Snapshot:
         if holder.access.assign is None or not isinstance(new, dict):
             found.others.append(Change(holder, MISSING))
             return
+        if holder.access is ITEMS and old.keys() == new.keys() and list(old) != list(new):
+            found.others.append(Change(holder, MISSING))
         for key in old | new:
             if holder.access is ATTRIBUTES and key in private.RNN_CACHES:
                 continue
