@@ -50,13 +50,14 @@ def self_check() -> None:
         raise Declined(f"the engine's self-check fails on torch {torch.__version__}: {error!r}") from error
 
 
-def device_of(problem: Problem) -> torch.device:
-    return problem.leaves[0].device if problem.leaves else torch.device("cpu")
+def _device_of(leaves: Leaves) -> torch.device:
+    return leaves[0].device if leaves else torch.device("cpu")
 
 
 def checked_engine(problem: Problem, backend: str) -> Engine:
-    check_setting(problem.leaves)
-    engine = engine_for(backend, device_of(problem))
+    leaves = problem.leaves
+    check_setting(leaves)
+    engine = engine_for(backend, _device_of(leaves))
     self_check()
     return engine
 
@@ -83,7 +84,7 @@ class Attempt:
             self._refuse(is_fault)
         is_unasked = is_short and self._recordings is not None and self._recordings.is_implicit
         # Off the CPU the loop is what most steps get, and nothing to warn of.
-        is_usual = engine_for("auto", device_of(loop.problem)).backend != "native"
+        is_usual = engine_for("auto", _device_of(loop.problem.leaves)).backend != "native"
         if backend != "auto" or not (is_unasked or is_usual):
             fall_back("scan", cause, "auto" if backend == "auto" else "native")
         return result or run_loop(loop)

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -17,6 +18,9 @@ from .first_step import FirstStep, may_change
 from .plain import PlainLoop, without_steps
 from .problem import Problem
 from .recordings import Recordings
+
+if TYPE_CHECKING:
+    from .native import Attempt
 
 Result = TypeVar("Result")
 
@@ -37,6 +41,14 @@ def why_not_tried(problem: Problem, is_kept: bool) -> str | None:
     if not all(map(private.has_values, problem.leaves)):
         return "the tensors hold no values"
     return None
+
+
+@cache
+def _attempt() -> "type[Attempt]":
+    """The engine loads at its first use."""
+    from .native import Attempt
+
+    return Attempt
 
 
 def solve(
@@ -71,9 +83,7 @@ def solve(
         return problem.nest(*vmap.run_batched(problem, *batching, lambda inner: solve(inner, backend)))
     if not tries_engine:
         return problem.nest(*(run_traced(problem) if backend == "traced" else run_loop(PlainLoop(problem))))
-    from .native import Attempt
-
-    return problem.nest(*Attempt(problem, backend, recordings).run(problem.length < SHORTEST_RECORDED))
+    return problem.nest(*_attempt()(problem, backend, recordings).run(problem.length < SHORTEST_RECORDED))
 
 
 def _solve_as_operator(problem: Problem, backend: str, recordings: Recordings) -> tuple[Any, Any]:
@@ -107,6 +117,8 @@ def enter(run: Callable[[str], Result], backend: str) -> Result:
     """Calls `run` with the back end to use: within the graph that is being built if that is "traced", else outside."""
     if backend not in SCAN_BACKENDS:
         check_backend(backend, SCAN_BACKENDS)
+    if private.is_eager():
+        return run(backend)
     is_compiling, is_exporting = torch.compiler.is_dynamo_compiling(), private.is_exporting()
     if backend == "auto" and (is_exporting or (not is_compiling and private.is_building_graph())):
         backend = "traced"

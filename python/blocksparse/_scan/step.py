@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import ScanError
-from .torch_private import versions
+from .torch_private import version_reader, versions
 from .trees import NUMBERS, Leaves, Nesting, filled, outline_of
 
 # From the carry, the slices of `xs` and the tensors among the further arguments, to the next carry and `y`.
@@ -95,11 +95,12 @@ class Step:
         # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
         function, more = self.function, () if self.args is None else self.args.unflatten(args)
         (state,), (kind,), (y_kind,) = carry, self._carry_kinds, self._y_kinds
+        count = version_reader()
         for (sample,) in slices:
-            before = versions((state, sample))
+            before = count(state), count(sample)
             result = function(state, sample, *more)
-            if versions((state, sample)) != before or type(result) is not tuple or len(result) != 2:
-                self._check_call([state], [sample], before, result)
+            if (count(state), count(sample)) != before or type(result) is not tuple or len(result) != 2:
+                self._check_call([state], [sample], list(before), result)
             state, output = result
             if type(state) is not Tensor or (state.shape, state.dtype, state.device) != kind:
                 _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)

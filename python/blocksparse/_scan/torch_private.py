@@ -44,6 +44,7 @@ _is_wrapped, _is_batched = (
     torch._C._functorch.is_legacy_batchedtensor,
 )
 _version = attrgetter("_version")
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
@@ -70,6 +71,7 @@ def is_autocast(leaves: Sequence[Tensor]) -> bool:
 
 
 without_autocast = torch._C._DisableAutocast
+set_grad_enabled = torch._C._set_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
 
 
@@ -112,6 +114,17 @@ def is_building_graph() -> bool:
         return False
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
+
+
+def is_eager() -> bool:
+    """Whether no compiler and no mode is at work on this thread. It is the usual case, and quick to tell."""
+    return not (
+        torch.compiler.is_dynamo_compiling()
+        or _frame_callback() is not None
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch.compiler.is_exporting()
+    )
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -158,6 +171,11 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def version_reader() -> Callable[[Tensor], int]:
+    """For a loop over many tensors: `version`, or 0 under dynamo."""
+    return (lambda _: 0) if torch.compiler.is_dynamo_compiling() else version
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,13 +1,15 @@
 """The Rust engine."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._native.scan import Plan
 from ..._runtime import as_capsule, to_dlpack
+from .. import torch_private as private
 from ..compiled import CompiledStep, Program
 from ..errors import Declined, Fault
 from ..run.engine import Launch
@@ -34,6 +36,12 @@ class Cpu:
 
     def execute(self, program: Program, launch: Launch) -> int:
         call_out = launch.call_out
+        if call_out is None:
+            return self._run(program, launch, None)
+        with private.without_autocast():
+            return self._run(program, launch, lambda number, arrays: as_capsule(call_out(number, arrays)))
+
+    def _run(self, program: Program, launch: Launch, call_out: Callable[[int, list[Any]], Any] | None) -> int:
         try:
             return self.plan(program).run(
                 length=launch.length,
@@ -48,7 +56,7 @@ class Cpu:
                 stacks=list(map(to_dlpack, launch.stacks)),
                 stack_axes=launch.stack_axes,
                 sums=list(map(to_dlpack, launch.sums)),
-                call_out=None if call_out is None else lambda *call: as_capsule(call_out(*call)),
+                call_out=call_out,
             )
         except ArithmeticError as fault:
             raise Fault(str(fault)) from fault

@@ -55,7 +55,7 @@ def _take(size: int) -> Block:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     count = math.prod(shape)
     if count * dtype.itemsize < LEAST_BYTES:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)
     if count * dtype.itemsize > MOST_IDLE_BYTES:
         return fresh(shape, dtype)
     block = _take(count * dtype.itemsize)

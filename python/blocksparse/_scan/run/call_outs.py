@@ -29,50 +29,74 @@ def _unpacker(like: TensorType, device: torch.device) -> Callable[[Any], Tensor]
     return unpack if like.numel() else lambda _: torch.empty(like.shape, dtype=like.dtype, device=device)
 
 
-def _caller(step: CompiledStep, constants: Constants, position: int) -> Callable[[list[Any]], Tensor]:
-    trace, described = step.trace, step.lowered.call_outs[position]
-    call, dtype = trace.calls[position], STORED_AS[described.kind]
-    operator, unpackers = (
-        private.direct_call(call.operator),
-        [_unpacker(trace.type(s), trace.device) for s in described.operands],
-    )
-    shapes = [trace.type(slot).shape for slot in described.results]
-    tensors: dict[Slot | None, Any] = {}
-    resolve = constants.resolver(tensors.__getitem__)
+class _Caller:
+    """One call-out of one run. It takes NumPy arrays, which become its own, or tensors."""
 
-    def run(arrays: list[Any]) -> Tensor:
-        for slot, unpack, array in zip(described.operands, unpackers, arrays, strict=False):
-            tensors[slot] = unpack(array)
-        args, kwargs = call.decoded(resolve)
+    def __init__(self, step: CompiledStep, constants: Constants, position: int) -> None:
+        trace, described = step.trace, step.lowered.call_outs[position]
+        self._call, self._position, self._constants = trace.calls[position], position, constants
+        self._operator, self._dtype = private.direct_call(self._call.operator), STORED_AS[described.kind]
+        self._operands = {slot: trace.type(slot) for slot in described.operands}
+        self._unpackers = [_unpacker(like, trace.device) for like in self._operands.values()]
+        self._shapes = [(slot, trace.type(slot).shape) for slot in described.results]
+        self._tensors: dict[Slot | None, Any] = {}
+        # The arrays that the arguments are views of. Filling them again is several times quicker than unpacking.
+        self._viewed: list[Any] | None = None
+
+    def _take(self, arrays: list[Any]) -> None:
+        for slot, unpack, array in zip(self._operands, self._unpackers, arrays, strict=False):
+            self._tensors[slot] = unpack(array)
+        self._args, self._kwargs = self._call.decoded(self._constants.resolver(self._tensors.__getitem__))
+        if all(
+            not isinstance(array, Tensor)
+            and like.numel()
+            and self._tensors[slot].data_ptr() == array.ctypes.data
+            for (slot, like), array in zip(self._operands.items(), arrays, strict=False)
+        ):
+            self._viewed = arrays[: len(self._operands)]
+
+    def __call__(self, arrays: list[Any]) -> Tensor:
+        call, tensors = self._call, self._tensors
+        if self._viewed is None:
+            self._take(arrays)
+        else:
+            for viewed, array in zip(self._viewed, arrays, strict=False):
+                viewed[...] = array
+        was_enabled = torch.is_grad_enabled()
         try:
             # Some operators keep what their backward needs only in grad mode. No operand needs a gradient.
-            with torch.set_grad_enabled(call.grad_enabled):
-                returned = operator(*args, **kwargs)
+            private.set_grad_enabled(call.grad_enabled)
+            returned = self._operator(*self._args, **self._kwargs)
         except MemoryError:
             raise
         except Exception as error:
-            raise Fault(f"{call.operator} fails: {error}", position) from error
-        tensors.update(zip(call.results, as_results(returned), strict=False))
+            raise Fault(f"{call.operator} fails: {error}", self._position) from error
+        finally:
+            private.set_grad_enabled(was_enabled)
+        if type(returned) is Tensor:
+            tensors[call.results[0]] = returned
+        else:
+            tensors.update(zip(call.results, as_results(returned), strict=False))
         parts = []
-        for slot, shape in zip(described.results, shapes, strict=True):
+        for slot, shape in self._shapes:
             result = tensors[slot]
             if result is None or result.shape != shape:
-                raise Fault(f"the shape of the result of {call.operator} depends on values", position)
-            result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
-            parts.append((result if result.dtype == dtype else result.to(dtype)).reshape(-1))
+                raise Fault(f"the shape of the result of {call.operator} depends on values", self._position)
+            if result.dtype is not self._dtype:
+                result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+                result = result if result.dtype is self._dtype else result.to(self._dtype)
+            parts.append(result.ravel())
         packed = parts[0] if len(parts) == 1 else torch.cat(parts)
         return packed if packed.numel() else packed.new_zeros(1)
 
-    return run
-
 
 def call_out_function(step: CompiledStep, constants: Constants) -> Callable[[int, list[Any]], Tensor]:
-    callers: dict[int, Callable[[list[Any]], Tensor]] = {}
+    """The engine must have turned autocast off."""
+    callers: dict[int, _Caller] = {}
 
     def call_out(position: int, arrays: list[Any]) -> Tensor:
         if position not in callers:
-            callers[position] = _caller(step, constants, position)
-        with private.without_autocast():
-            return callers[position](arrays)
+            callers[position] = _Caller(step, constants, position)
+        return callers[position](arrays)
 
     return call_out

@@ -86,8 +86,10 @@ class _Scan(torch.autograd.Function):
         return None, None, None, *gradients, *[None] * len(inputs.noise)
 
 
-def apply(passes: Passes, inputs: Inputs, in_torch: InTorch) -> tuple[Leaves, int]:
-    """The final carries followed by the stacks, and the number of steps that ran."""
+def apply(
+    passes: Passes, inputs: Inputs, in_torch: Callable[[Leaves], InTorch], states: Leaves
+) -> tuple[Leaves, int]:
+    """The final carries followed by the stacks, and the number of steps that ran. `in_torch` takes `states`."""
     if not passes.step.trace.seeds:
         finals, kept, steps = passes.forward(inputs)
         return passes.in_own_dtypes(finals, kept), steps
@@ -97,4 +99,4 @@ def apply(passes: Passes, inputs: Inputs, in_torch: InTorch) -> tuple[Leaves, in
     # Autograd would walk on behind an input even without a gradient, perhaps into a graph that has been freed.
     flat = [leaf if at in passes.step.reached else leaf.detach() for at, leaf in enumerate(flat)]
     ran: list[int] = []
-    return list(_Scan.apply(passes, in_torch, ran, *flat, *inputs.noise)), ran[0]
+    return list(_Scan.apply(passes, in_torch(states), ran, *flat, *inputs.noise)), ran[0]

@@ -68,7 +68,7 @@ class Passes:
         return self.engine.empty(port.shape, port.dtype, self.step.trace.device)
 
     def _new_stack(self, port: Port, length: int, axis: int = 0) -> Tensor:
-        shape = (*port.shape[:axis], length, *port.shape[axis:])
+        shape = (*port.shape[:axis], length, *port.shape[axis:]) if axis else (length, *port.shape)
         return self.engine.empty(shape, port.dtype, self.step.trace.device)
 
     def _constants(self, program: Program, captured: Leaves) -> Leaves:
@@ -83,7 +83,7 @@ class Passes:
                 tensor = others[at - count]
             else:
                 tensor = torch.tensor(self.constants.numbers, dtype=torch.float64, device="cpu")
-            found.append(_as(tensor, port))
+            found.append(tensor if tensor.dtype is port.dtype else _as(tensor, port))
         return found
 
     def _call_out(self, program: Program) -> Any:

@@ -37,7 +37,7 @@ def run_stretches(
     step, trace, generators = passes.step, passes.step.trace, passes.constants.generators
     draws, order, stacks = step.lowered.draws, -1 if passes.reverse else 1, []
     if not draws and step.stop is None:
-        outputs, _ = apply(passes, Inputs(carries, xs, captured, []), in_torch(states_of(generators)))
+        outputs, _ = apply(passes, Inputs(carries, xs, captured, []), in_torch, states_of(generators))
         return outputs[: len(carries)], outputs[len(carries) :]
     pieces: Iterator[Leaves] = repeat(xs)
     if xs and len(known := list(_sizes(passes))) > 1:
@@ -48,7 +48,7 @@ def run_stretches(
             split(draw_noise(draws, passes.constants, size, passes.reverse, trace.device)) if draws else []
         )
         outputs, ran = apply(
-            passes.with_length(size), Inputs(carries, piece, captured, noise), in_torch(states)
+            passes.with_length(size), Inputs(carries, piece, captured, noise), in_torch, states
         )
         carries = outputs[: len(carries)]
         stacks.append(outputs[len(carries) :])

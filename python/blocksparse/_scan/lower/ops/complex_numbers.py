@@ -150,9 +150,11 @@ def sign(context: Context, x: Complex) -> Complex:
     return Complex(*(where(hypot(*x).eq(0), 0, plane / hypot(*x)) for plane in x))
 
 
-@entry("_conj_physical", "conj_physical")
-def conjugate(context: Context, x: Complex) -> Complex:
-    return Complex(x.real, -x.imag)
+# Of a tensor, `_conj` is a view. Only that of a Python number comes here.
+@entry("_conj", "_conj_physical", "conj_physical")
+def conjugate(context: Context, x: Complex | complex) -> Complex:
+    real, imag = _whole(_pair(context, x))
+    return Complex(real, -imag)
 
 
 @entry("eq")
