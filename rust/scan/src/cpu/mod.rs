@@ -1,16 +1,19 @@
 //! The back end for processors: tiles of rows, their arenas and kernels, and the run.
 
 mod array;
+mod engine;
 mod idle;
 mod jit;
 mod kernel;
 mod pieces;
 mod plan;
 mod run;
+mod sequence;
 mod target;
 
 pub use array::{Array, ArrayMut};
-pub use kernel::{CallOut, KernelCounts};
-pub use plan::Plan;
+pub use engine::Plan;
+pub use kernel::CallOut;
 pub use run::{Arguments, Segments};
+pub use sequence::KernelCounts;
 use target::Target;

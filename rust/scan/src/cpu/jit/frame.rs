@@ -7,14 +7,9 @@ use std::mem::offset_of;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::isa::{Address, Word, native};
-use crate::cpu::kernel::{exact, exact_integer};
+use crate::cpu::kernel::{Line, exact, exact_integer};
 use crate::error::Error;
 use crate::ir::{DType, Elementwise};
-
-/// Room for the widest vector, on a cache line of its own.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[repr(C, align(64))]
-pub struct Line(pub [u64; 8]);
 
 /// A field that generated code overwrites with a whole word, whose low byte comes first.
 #[repr(C, align(8))]

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::frame::{Line, Room, field, patch_lanes};
+use super::frame::{Room, field, patch_lanes};
 use super::isa::{Address, Isa, Jump, Vectors, Word};
 use super::join::Joined;
 use super::pointers::Pointers;
 use super::registers::emit_block;
 use super::unroll::{Unrolled, unroll};
 use crate::cpu::Target;
+use crate::cpu::kernel::Line;
 use crate::cpu::kernel::{Bounds, Instruction, Space};
 use crate::ir::DType;
 use crate::ir::access::Axis;

@@ -29,11 +29,10 @@ use std::sync::LazyLock;
 
 use memmap2::{Mmap, MmapMut};
 
-pub use self::frame::Line;
 use self::frame::{Header, Padded};
 use self::function::Function;
 use crate::cpu::Target;
-use crate::cpu::kernel::{Bounds, Instruction, Memory};
+use crate::cpu::kernel::{Bounds, Instruction, Line, Memory};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Elementwise};
 

@@ -8,9 +8,13 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use super::product::Packs;
 use super::{CallOut, Instruction, Operand, Space};
 use crate::cpu::idle::Lent;
-use crate::cpu::jit::Line;
 use crate::error::{Error, Result};
 use crate::ir::access::reach;
+
+/// Room for the widest vector, on a cache line of its own.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[repr(C, align(64))]
+pub struct Line(pub [u64; 8]);
 
 /// Room that a thread keeps from one kernel to the next.
 #[derive(Default)]

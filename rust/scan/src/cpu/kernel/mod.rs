@@ -10,14 +10,15 @@ mod memory;
 mod nest;
 mod product;
 mod scalar;
-mod sequence;
 
-pub use call_out::CallOut;
-pub use memory::{Bounds, Memory, Scratch};
+pub use call_out::{CallOut, Request};
+pub use interpret::Interpreted;
+pub use lookup::Lookup;
+pub use matrices::Matrices;
+pub use memory::{Bounds, Line, Memory, Scratch};
 pub use nest::vector_axis;
-pub use product::{LARGE_PRODUCT, Packing, Packs, STREAMING_ROWS, prefers_product};
+pub use product::{LARGE_PRODUCT, Packing, Packs, Product, STREAMING_ROWS, prefers_product};
 pub(super) use scalar::only_for_floats;
 pub use scalar::{exact, exact_integer};
-pub use sequence::{KernelCounts, Method, Sequence};
 
 pub use crate::analysis::instruction::{Action, Instruction, Nest, Operand, Space, Store, Term, axes_of};

@@ -18,7 +18,8 @@ use blocksparse_simd::Executor;
 use self::state::{Buffers, Groups};
 use crate::analysis::linear::Linear;
 use crate::analysis::pieces::{side_by_side, with_responses};
-use crate::cpu::{Arguments, Array, ArrayMut, Plan};
+use crate::cpu::plan::LoopPlan;
+use crate::cpu::{Arguments, Array, ArrayMut};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Graph, Node, Program};
 
@@ -36,20 +37,23 @@ const TAIL_FRACTION: usize = 8;
 
 pub struct Pieces {
     groups: Groups,
-    summary: Plan,
-    steps: Plan,
+    summary: LoopPlan,
+    steps: LoopPlan,
 }
 
 /// Which steps the pieces cover, counted in the order that they run.
 #[derive(Clone, Copy)]
-struct Cut {
+pub struct Cut {
     first: usize,
     length: usize,
 }
 
 impl Cut {
     /// Within the longest stretch of steps for which every slice is one array.
-    fn new(arguments: &Arguments) -> Option<Self> {
+    pub fn new(arguments: &Arguments) -> Option<Self> {
+        if arguments.steps.len() < LEAST_STEPS || !arguments.snapshots.is_empty() {
+            return None;
+        }
         let Range { start, end } = arguments.steps;
         let mut edges = vec![start, end];
         for arrays in &arguments.slices {
@@ -136,7 +140,11 @@ fn carries(graph: &Graph) -> impl Iterator<Item = &Node> {
 }
 
 impl Pieces {
-    fn new(graph: &Graph) -> Option<Box<Self>> {
+    pub fn describe() -> String {
+        format!("linear in its carry: {LEAST_STEPS} steps or more run as {PIECES} pieces side by side")
+    }
+
+    pub fn new(graph: &Graph) -> Option<Box<Self>> {
         let streamed: usize = graph.slices.iter().chain(&graph.stacks).map(|&id| graph.nodes[id].len()).sum();
         let is_small =
             (1..=MOST_ELEMENTS).contains(&carries(graph).map(Node::len).sum()) && streamed <= MOST_STREAMED;
@@ -151,7 +159,7 @@ impl Pieces {
         {
             return None;
         }
-        let plan = |graph: Graph| Program::new(side_by_side(graph, PIECES)).and_then(Plan::new).ok();
+        let plan = |graph: Graph| Program::new(side_by_side(graph, PIECES)).and_then(LoopPlan::new).ok();
         let summary = plan(with_responses(graph, &linear, groups.largest()))?;
         Some(Box::new(Self { groups, summary, steps: plan(graph.clone())? }))
     }
@@ -176,12 +184,32 @@ impl Pieces {
             finals: offsets.outputs().into_iter().chain(responses.outputs()).collect(),
             ..inputs
         };
-        self.summary.run_in_order(&mut arguments, executor)?;
+        self.summary.run(&mut arguments, executor)?;
         Ok([offsets.states(PIECES), responses.states(PIECES * columns)])
     }
 
     /// Whether the outputs are right. If not, they hold anything.
-    fn run(&self, plan: &Plan, cut: Cut, arguments: &mut Arguments, executor: &dyn Executor) -> Result<bool> {
+    pub fn run(
+        &self,
+        plan: &LoopPlan,
+        cut: Cut,
+        arguments: &mut Arguments,
+        executor: &dyn Executor,
+    ) -> Result<bool> {
+        match self.attempt(plan, cut, arguments, executor) {
+            // It may come from a wrong start. If not, the run in order finds it too.
+            Err(Error::Fault(_)) => Ok(false),
+            outcome => outcome,
+        }
+    }
+
+    fn attempt(
+        &self,
+        plan: &LoopPlan,
+        cut: Cut,
+        arguments: &mut Arguments,
+        executor: &dyn Executor,
+    ) -> Result<bool> {
         let graph = &plan.graph;
         let mut summary =
             self.summarise(graph, cut.inputs(arguments), (cut.length / TAIL_FRACTION).max(128), executor)?;
@@ -200,7 +228,7 @@ impl Pieces {
             }
             let stacks = arguments.stacks.iter().map(ArrayMut::shared).collect();
             let (finals, rest) = (ends.outputs(), without_outputs(arguments));
-            plan.run_in_order(
+            plan.run(
                 &mut Arguments { steps, carries: starts, finals, stacks, sums: part.outputs(), ..rest },
                 executor,
             )?;
@@ -220,7 +248,7 @@ impl Pieces {
             cut.fold(arguments, 0, &mut stack.origin, &mut stack.shape, &mut stack.strides);
         }
         let (finals, rest) = (ends.outputs(), cut.inputs(arguments));
-        self.steps.run_in_order(
+        self.steps.run(
             &mut Arguments { carries: given.inputs(), finals, stacks, sums: part.outputs(), ..rest },
             executor,
         )?;
@@ -237,35 +265,5 @@ impl Pieces {
             output.copy_from(&result)?;
         }
         Ok(true)
-    }
-}
-
-impl Plan {
-    /// Whether the run could be done, and was done, in pieces.
-    pub(super) fn run_in_pieces(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<bool> {
-        if arguments.steps.len() < LEAST_STEPS || !arguments.snapshots.is_empty() {
-            return Ok(false);
-        }
-        let (Some(pieces), Some(cut)) = (self.pieces(), Cut::new(arguments)) else { return Ok(false) };
-        match pieces.run(self, cut, arguments, executor) {
-            // It may come from a wrong start. If not, the run in order finds it too.
-            Err(Error::Fault(_)) => Ok(false),
-            outcome => outcome,
-        }
-    }
-
-    fn pieces(&self) -> Option<&Pieces> {
-        // Not `get_or_init`, which after a fork would wait for a thread that is gone.
-        if self.pieces.get().is_none() {
-            let _ = self.pieces.set(Pieces::new(&self.graph));
-        }
-        self.pieces.get()?.as_deref()
-    }
-
-    /// What a long run does, in words, if it is cut into pieces.
-    pub(super) fn describe_pieces(&self) -> Option<String> {
-        self.pieces().map(|_| {
-            format!("linear in its carry: {LEAST_STEPS} steps or more run as {PIECES} pieces side by side")
-        })
     }
 }

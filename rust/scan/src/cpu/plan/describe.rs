@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::tile::Layout;
-use super::{Plan, Stage, Tiling};
-use crate::cpu::Target;
-use crate::cpu::kernel::{Instruction, KernelCounts, Method};
+use super::{LoopPlan, Stage, Tiling};
+use crate::cpu::kernel::Instruction;
+use crate::cpu::sequence::{KernelCounts, Method};
 use crate::error::Result;
 
 fn heading(stage: Stage, chunk: usize) -> String {
@@ -20,7 +20,7 @@ fn heading(stage: Stage, chunk: usize) -> String {
     }
 }
 
-impl Plan {
+impl LoopPlan {
     fn typical_tiling(&self, threads: usize, segment: usize) -> Result<Arc<Tiling>> {
         self.tiling(threads.max(1), self.is_replaying().then_some(segment.clamp(1, 1 << 32)))
     }
@@ -37,7 +37,6 @@ impl Plan {
         })
     }
 
-    /// How the instructions run, in the loop and outside it. `segment` is the length of a replay.
     pub fn kernels(&self, threads: usize, segment: usize) -> Result<KernelCounts> {
         let (tiling, mut counts) = (self.typical_tiling(threads, segment)?, KernelCounts::default());
         for (_, method) in Stage::ALL.into_iter().flat_map(|stage| self.methods(&tiling, stage)) {
@@ -52,8 +51,7 @@ impl Plan {
         Ok(counts)
     }
 
-    /// One line for each kernel, under the stage that it runs in. `call_outs` has a name for each call-out.
-    pub fn describe(&self, threads: usize, segment: usize, call_outs: &[String]) -> Result<String> {
+    pub fn describe(&self, threads: usize, segment: usize, call_outs: &[String]) -> Result<Vec<String>> {
         let tiling = self.typical_tiling(threads, segment)?;
         let (rows, tile) = &tiling.tiles[0];
         let mut lines = vec![match (tiling.rows, tile.layout) {
@@ -84,8 +82,6 @@ impl Plan {
                 lines.push(format!("{}{times}", alike[0]));
             }
         }
-        lines.extend(self.describe_pieces());
-        lines.push(format!("loops are {}", Target::current()));
-        Ok(lines.join("\n"))
+        Ok(lines)
     }
 }

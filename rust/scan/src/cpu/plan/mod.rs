@@ -8,7 +8,7 @@ mod tile;
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, RwLock};
 
 use self::schedule::in_blocks;
 pub use self::schedule::{Port, Schedule, TileSchedule};
@@ -18,7 +18,6 @@ use crate::analysis::hoist::{Body, Outer, hoist};
 pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
 use crate::cpu::Target;
-use crate::cpu::pieces::Pieces;
 use crate::error::Result;
 use crate::ir::{DType, Graph, Op, Program, Read};
 
@@ -41,8 +40,8 @@ const MOST_CACHED_TILINGS: usize = 8;
 /// The threads, the length of a replay, and the machine.
 type TilingKey = (usize, Option<usize>, Target);
 
-/// A program, ready to run for any number of steps on any number of threads.
-pub struct Plan {
+/// How a program's steps run, one after another.
+pub struct LoopPlan {
     pub(crate) graph: Graph,
     pub(crate) outer: Outer,
     pub(crate) body: Body,
@@ -51,8 +50,6 @@ pub struct Plan {
     splits: Vec<Split>,
     /// Roughly what one step takes on one thread.
     pub(crate) serial_seconds: f64,
-    /// Made for the first run that is long enough, if the step allows it.
-    pub(crate) pieces: OnceLock<Option<Box<Pieces>>>,
     tilings: RwLock<Vec<(TilingKey, Arc<Tiling>)>>,
 }
 
@@ -64,7 +61,7 @@ pub(crate) struct Tiling {
     pub tiles: Vec<(Range<usize>, Arc<TileSchedule>)>,
 }
 
-impl Plan {
+impl LoopPlan {
     pub fn new(Program(graph): Program) -> Result<Self> {
         let (outer, mut body) = hoist(&graph);
         let (nodes, moved) = in_blocks(&outer.nodes, &outer.stages, &[]);
@@ -74,16 +71,7 @@ impl Plan {
         let once = Schedule::outside_loop(&outer, &body, Target::current())?;
         let mut splits = Split::candidates(&body);
         splits.push(Split::none(&body));
-        Ok(Self {
-            graph,
-            outer,
-            body,
-            once,
-            splits,
-            serial_seconds,
-            pieces: OnceLock::new(),
-            tilings: RwLock::default(),
-        })
+        Ok(Self { graph, outer, body, once, splits, serial_seconds, tilings: RwLock::default() })
     }
 
     pub(crate) fn is_replaying(&self) -> bool {
@@ -188,7 +176,6 @@ impl Plan {
         Ok(tiling)
     }
 
-    /// A rough estimate of the seconds that one step of a long run takes, apart from its call-outs.
     pub fn step_seconds(&self, threads: usize) -> f64 {
         let (index, rows) = self.choose_split(threads.max(1));
         let tiles = self.splits[index].count.div_ceil(rows);

@@ -7,7 +7,8 @@ use crate::analysis::fuse::{Staged, fuse};
 use crate::analysis::hoist::{Body, Outer};
 use crate::analysis::stage::{Stage, assign, is_product};
 use crate::cpu::Target;
-use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, Sequence, prefers_product};
+use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, prefers_product};
+use crate::cpu::sequence::Sequence;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Node, NodeId, Op, Read};
 

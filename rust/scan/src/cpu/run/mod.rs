@@ -15,7 +15,7 @@ use self::worker::{Job, Worker};
 use crate::cpu::array::{Array, ArrayMut};
 use crate::cpu::idle::Arena;
 use crate::cpu::kernel::{Memory, Scratch};
-use crate::cpu::plan::{Plan, Stage, Tiling};
+use crate::cpu::plan::{LoopPlan, Stage, Tiling};
 use crate::error::Result;
 use crate::ir::{DType, NodeId};
 
@@ -59,7 +59,7 @@ fn agree_on_stop(executor: &dyn Executor, shares: &mut [Vec<Worker>]) -> Result<
     }
 }
 
-impl Plan {
+impl LoopPlan {
     fn outer_bytes(&self, id: NodeId) -> Range<usize> {
         let node = &self.outer.nodes[id];
         let start = self.once.places[id].offset as usize * node.dtype.bytes();
@@ -163,16 +163,8 @@ impl Plan {
         Ok(end)
     }
 
-    /// Returns how many steps it ran: all of them, unless the program stops. After an error the outputs hold anything.
-    pub fn run(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
-        arguments.check(&self.graph)?;
-        if self.run_in_pieces(arguments, executor)? {
-            return Ok(arguments.steps.len());
-        }
-        self.run_in_order(arguments, executor)
-    }
-
-    pub(super) fn run_in_order(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
+    /// Returns how many steps it ran. The arguments must have been checked.
+    pub(super) fn run(&self, arguments: &mut Arguments, executor: &dyn Executor) -> Result<usize> {
         let replay = arguments
             .segments
             .filter(|_| self.is_replaying())

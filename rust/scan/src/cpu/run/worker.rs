@@ -11,7 +11,7 @@ use super::totals::Earlier;
 use crate::cpu::array::{Array, ArrayMut, Cursor, Destination, Transfer};
 use crate::cpu::idle::Arena;
 use crate::cpu::kernel::{Memory, Packs, Scratch};
-use crate::cpu::plan::{Plan, Port, Stage, TileSchedule};
+use crate::cpu::plan::{LoopPlan, Port, Stage, TileSchedule};
 use crate::error::Result;
 use crate::ir::DType;
 
@@ -64,7 +64,7 @@ impl Binding {
 
 /// What the workers of one run share.
 pub struct Job<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a LoopPlan,
     pub arguments: &'a Arguments<'a>,
     pub executor: &'a dyn Executor,
     /// Whether the executor's threads have no tiles, and can help with products.

@@ -4,8 +4,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::cpu::Target;
 use crate::cpu::kernel::{
-    Action, Bounds, Instruction, Memory, Nest, Operand, Packing, Scratch, Sequence, Space, Store, Term,
+    Action, Bounds, Instruction, Memory, Nest, Operand, Packing, Scratch, Space, Store, Term,
 };
+use crate::cpu::sequence::Sequence;
 use crate::error::Result;
 use crate::ir::access::reach;
 use crate::ir::{DType, Elementwise, Reduction};

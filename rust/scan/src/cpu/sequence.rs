@@ -1,13 +1,10 @@
 //! Picks a kernel for each instruction of a stage, and runs them in order.
 
-use super::call_out::Request;
-use super::interpret::Interpreted;
-use super::lookup::Lookup;
-use super::matrices::Matrices;
-use super::product::{Packing, Product};
-use super::{Action, Bounds, Instruction, Memory, Nest};
-use crate::cpu::Target;
-use crate::cpu::jit::Compiled;
+use super::Target;
+use super::jit::Compiled;
+use super::kernel::{
+    Action, Bounds, Instruction, Interpreted, Lookup, Matrices, Memory, Nest, Packing, Product, Request,
+};
 use crate::error::Result;
 use crate::ir::{Node, Op};
 
