@@ -1,5 +1,7 @@
 """Draws, guards, tensors changed in place, call-outs and complex numbers: alone, together, and with every option."""
 
+import itertools
+
 import pytest
 import torch
 from torch import distributions as D
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, UnsupportedError, explain, scan
 from blocksparse._scan.run import stretches
+from blocksparse.nn import Scan
 
 from .compare import (
     assert_equals_loop,
@@ -47,6 +50,30 @@ DRAWS = {
     "StudentT": lambda u: D.StudentT(5.0, u, 1.0).rsample(),
     "RelaxedBernoulli": lambda u: D.RelaxedBernoulli(torch.tensor(0.5), logits=u).rsample(),
 }
+
+
+@pytest.mark.parametrize("as_layer", [False, True])
+@pytest.mark.parametrize("draw", [torch.randn_like, F.dropout, F.dropout2d])
+def test_draws_follow_the_order_of_a_tensor_in_memory(draw, as_layer):
+    class Noisy(nn.Module):
+        def forward(self, state, x):
+            return (x + draw(state[1]), state[0] * 0.5), draw(x)
+
+    layer = Scan(Noisy(), backend="native")
+
+    def run(step, init, xs):
+        return layer(init, xs) if as_layer else native(step, init, xs)
+
+    def laid_out(tensor, is_channels_last):
+        return tensor.movedim(-3, -1).contiguous().movedim(-1, -3) if is_channels_last else tensor
+
+    for flags in itertools.product([False, True], repeat=2):
+
+        def make(flags=flags):
+            init, xs = laid_out(leaf(2, 3, 4, 5), flags[0]), laid_out(leaf(9, 2, 3, 4, 5), flags[1])
+            return Model(layer.step, (init, init * 2), xs, ())
+
+        assert_leaves_the_same(make, run)
 
 
 def through(function, length=20):

@@ -13,6 +13,7 @@ from .capture.reach import OPAQUE, SCALARS, Unwatched, shared_generators
 from .capture.recording import InPlace
 from .capture.state import Snapshot
 from .problem import Problem
+from .step import memory_orders
 from .trees import Leaves, Nesting
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class _Entry(NamedTuple):
     fixed: Leaves
     layouts: list[Hashable]
     hidden_kinds: list[Hashable]
+    # Of the carries and of a slice, if the step draws random numbers.
+    orders: list[list[int]]
     places: set[Hashable]
     y: Nesting | None
     roots: dict[str, Any]
@@ -94,6 +97,8 @@ class _Entry(NamedTuple):
                 )
             ):
                 return None
+        if self.orders and _orders(problem.init + hidden, problem) != self.orders:
+            return None
         captured = bound.captured
         if self.arguments:
             captured = [
@@ -102,6 +107,10 @@ class _Entry(NamedTuple):
             ]
         problem.known_y = self.y
         return bound.given(problem.init + hidden, captured)
+
+
+def _orders(carries: Leaves, problem: Problem) -> list[list[int]]:
+    return memory_orders(carries + [leaf[0] for leaf in problem.xs])
 
 
 def _hidden_kinds(tensors: Leaves) -> list[Hashable]:
@@ -181,6 +190,7 @@ class Recordings(Unwatched):
             fixed=fixed,
             layouts=_layouts(fixed),
             hidden_kinds=_hidden_kinds([homes[0].get() for homes in bound.homes]),
+            orders=_orders(bound.carries, problem) if bound.constants.generators else [],
             places={home.identity for homes in bound.homes for home in homes},
             y=problem.user_step.y,
             roots=problem.roots,

@@ -22,16 +22,22 @@ def kinds_of(leaves: Sequence[Tensor]) -> list[Kind]:
     return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
 
 
-def private_copies(leaves: Sequence[Tensor]) -> Leaves:
-    """Contiguous copies for a step to work on.
+def memory_orders(leaves: Sequence[Tensor]) -> list[list[int]]:
+    """The strides that torch gives to what it makes from each. It draws random numbers in that order."""
+    likes = [torch.empty_like(leaf, device="meta") for leaf in leaves]
+    return [[s for s, extent in zip(like.stride(), like.shape, strict=True) if extent > 1] for like in likes]
+
+
+def private_copies(leaves: Sequence[Tensor], layout: torch.memory_format = torch.preserve_format) -> Leaves:
+    """Dense copies for a step to work on.
 
     Each is a new object even where one tensor fills two places, and it counts changes in place even under
     `inference_mode`, so a step that modifies its arguments is caught before it harms the caller's tensors.
     """
     if torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
-        return [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves]
+        return [leaf.clone(memory_format=layout) for leaf in leaves]
     with torch.inference_mode(False), torch.no_grad():
-        return private_copies(leaves)
+        return private_copies(leaves, layout)
 
 
 def check_same_kind(name: str, old: Kind, new: Kind) -> None:

@@ -93,8 +93,10 @@ def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees
         bound = prepare(probe, checked_engine(problem, "auto"))
     finally:
         probe.undo()
-    if bound is None or bound.start or bound.homes or probe.has_set_up:
+    if bound is None or bound.homes or probe.has_set_up:
         raise Declined("the step changes its attributes or buffers, which one operator cannot")
+    if bound.start:
+        raise Declined("the first step differs from the others")
     trace, default = bound.step.trace, private.default_generator(bound.step.trace.device)
     if any(
         private.generator_id(each) != private.generator_id(default) for each in bound.constants.generators

@@ -13,6 +13,11 @@ from ..torch_private import scan_operator, while_operator
 from ..trees import Leaves
 
 
+def _copies(leaves: Leaves) -> Leaves:
+    """The operators need every step to have the same strides."""
+    return private_copies(leaves, torch.contiguous_format)
+
+
 def _as_float(leaf: Tensor) -> Tensor:
     """The operator's autograd fails on a result that is not of floats. No bit is lost."""
     if leaf.is_floating_point() or leaf.is_complex() or not torch.is_grad_enabled():
@@ -30,10 +35,10 @@ def _until_stopped(problem: Problem) -> Leaves:
         return (count < problem.length) & carry[-1].any()
 
     def body(count: Tensor, *carry: Tensor) -> tuple[Tensor, ...]:
-        return count + 1, *private_copies(problem.step(list(carry), (), problem.args)[0])
+        return count + 1, *_copies(problem.step(list(carry), (), problem.args)[0])
 
     count = torch.zeros((), dtype=torch.int64, device=problem.init[0].device)
-    return list(while_operator(goes_on, body, [count, *private_copies(problem.init)])[1:])
+    return list(while_operator(goes_on, body, [count, *_copies(problem.init)])[1:])
 
 
 def run_traced(problem: Problem) -> tuple[Leaves, Leaves]:
@@ -41,9 +46,7 @@ def run_traced(problem: Problem) -> tuple[Leaves, Leaves]:
     xs = [leaf.flip(0) for leaf in problem.xs] if problem.reverse else problem.xs
     numbers = dict(problem.user_step.carry.others)
     # The operator's body may have no side effects, so the step learns the nesting of `y` out here.
-    _, sample = problem.step(
-        private_copies(problem.init), private_copies([leaf[0] for leaf in xs]), problem.args
-    )
+    _, sample = problem.step(_copies(problem.init), _copies([leaf[0] for leaf in xs]), problem.args)
     if numbers != problem.user_step.carry.others:
         raise ScanError("a graph cannot hold a Python number that changes in the carry; make it a tensor")
     problem.user_step.is_checked = False
@@ -58,11 +61,11 @@ def run_traced(problem: Problem) -> tuple[Leaves, Leaves]:
         new_carry, y = step(_restored(carry, dtypes), list(x[:inputs]), args)
         new_carry = [_as_float(leaf) for leaf in new_carry] or list(carry)
         # It refuses results that alias anything, and needs at least one output.
-        return private_copies(new_carry), private_copies([_as_float(leaf) for leaf in y] or new_carry[:1])
+        return _copies(new_carry), _copies([_as_float(leaf) for leaf in y] or new_carry[:1])
 
     clock = [] if xs else [spare.expand(problem.length).clone()]
     init = [_as_float(leaf) for leaf in problem.init] or [spare]
-    carry, stacked = scan_operator(body, private_copies(init), xs + clock)
+    carry, stacked = scan_operator(body, _copies(init), xs + clock)
     stacked = _restored(stacked, [leaf.dtype for leaf in sample])
     ys = [leaf.flip(0) if problem.reverse else leaf for leaf in stacked]
     return _restored(carry, dtypes), [leaf.movedim(0, axis) for leaf, axis in zip(ys, axes, strict=True)]

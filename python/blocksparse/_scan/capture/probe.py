@@ -11,7 +11,7 @@ from .. import torch_private as private
 from ..errors import Declined
 from ..plain import PlainLoop
 from ..problem import Problem
-from ..step import FlatStep
+from ..step import FlatStep, memory_orders
 from ..torch_private import Operator
 from ..trees import Leaves
 from .operators import Rules
@@ -21,8 +21,8 @@ from .state import Changes, Snapshot, describe
 from .threads import Witness, has_other_threads
 from .trace import Stream
 
-# The first step may differ from the second, and the second from the third in which carries need gradients.
-_MOST_RECORDED_STEPS = 4
+# The first step may differ from the second. The next few may differ while gradients and strides spread over the carry.
+_MOST_RECORDED_STEPS = 6
 _RESEEDING = frozenset(("manual_seed", "seed", "set_state", "set_rng_state", "fork_rng"))
 
 
@@ -179,8 +179,12 @@ class Probe:
             difference = obstacle or earlier.difference(later)
             if difference is None:
                 break
-            # `matmul` picks its operators by which operands need gradients.
-            may_settle = start == 0 or earlier.carries_need_grad() != later.carries_need_grad()
+            # `matmul` picks its operators by which operands need gradients, and `reshape` by their strides.
+            may_settle = (
+                start == 0
+                or earlier.carries_need_grad() != later.carries_need_grad()
+                or memory_orders(earlier.starts()) != memory_orders(later.starts())
+            )
             if is_rehearsal and may_be_set_up:
                 return None
             if is_rehearsal or not may_settle or start + 2 == _MOST_RECORDED_STEPS:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..errors import Declined, ScanError
-from ..step import FlatStep, private_copies
+from ..step import FlatStep, memory_orders, private_copies
 from ..torch_private import Operator
 from ..trees import Leaves
 from .autograd_graph import edge_of, nodes_between, outside_backward
 from .backward import Backward, record_backward
 from .effects import StepRecorder, overwrite
 from .functions import step_setting, watching
-from .operators import Rules
+from .operators import Rules, facts_of
 from .state import Changes, Place
 from .trace import Slot, Trace, slot_at
 
@@ -211,6 +211,10 @@ class Recording:
             map(private.generator_id, theirs.generators)
         ):
             return "draw random numbers from different generators"
+        if ours.draws and (
+            self._draw_orders() != other._draw_orders() or not other._keeps_memory_orders(self)
+        ):
+            return "draw random numbers for tensors that are laid out differently"
         fresh = zip(ours.fresh_values, theirs.fresh_values, strict=False)
         if len(ours.fresh) != len(theirs.fresh) or not all(_same_values(*pair) for pair in fresh):
             return "make constants of different values"
@@ -220,6 +224,17 @@ class Recording:
         ):
             return "use different autograd Functions"
         return None
+
+    def _draw_orders(self) -> list[list[int]]:
+        drawn = [
+            slot for call in self.recorder.calls if facts_of(call.operator).is_random for slot in call.results
+        ]
+        return memory_orders([self.recorder.tensor(slot) for slot in drawn if slot])
+
+    def _keeps_memory_orders(self, earlier: "Recording") -> bool:
+        """Whether the next step gets carries that are laid out as one of these two got them."""
+        following = memory_orders(self.results()[: len(self.starts())])
+        return following in (memory_orders(self.starts()), memory_orders(earlier.starts()))
 
     def _backward_codes(self) -> set[object]:
         """The same for a Function class that the step defines anew each time."""

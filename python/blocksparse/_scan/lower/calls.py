@@ -190,7 +190,10 @@ class Lowering:
         results |= {
             slot: each for slot, each in zip(call.results, returned, strict=False) if slot is not None
         }
-        if any(each is None or each.shape != self.types[slot.index].shape for slot, each in results.items()):
+        if any(
+            not isinstance(each, Tensor) or each.shape != self.types[slot.index].shape
+            for slot, each in results.items()
+        ):
             raise Declined("torch's definition has other results than its kernel")
         outputs = {slot: recorder.slot(each) for slot, each in results.items()}
         return recorder, {slot: recorder.slot(each) for slot, each in examples.items()}, outputs
