@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from blocksparse import FallbackWarning
+from blocksparse import FallbackWarning, Loop
 from blocksparse._scan.capture.recording import Recording
 from blocksparse.nn import Scan
 
@@ -30,6 +31,7 @@ class Cell(nn.Module):
 
     def forward(self, h, x, context=0.0):
         u = self.layer(h) * self.rate * self.config.gains[0] + x * self.scale + context + SHIFT + OFFSET
+        u = u * getattr(getattr(self.layer, "weight", None), "gain", 1.0)
         h = self.activation(F.dropout(u, 0.5, self.training))
         return h, {"h": h, "nothing": None}
 
@@ -68,6 +70,11 @@ def test_new_lengths_weights_and_arguments_need_no_recording(recordings, init):
     assert not recordings
 
 
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 CHANGES = {
     "a number": lambda step: setattr(step, "rate", 0.25),
     "a function": lambda step: setattr(step, "activation", torch.sin),
@@ -79,6 +86,7 @@ CHANGES = {
     "training": lambda step: step.train(not step.training),
     "requires_grad": lambda step: step.layer.bias.requires_grad_(),
     "a hook": lambda step: step.layer.register_forward_hook(lambda _, inputs, output: output * 2),
+    "a class": lambda step: setattr(step.layer, "__class__", Negated),
 }
 
 
@@ -89,6 +97,37 @@ def test_a_change_to_the_modules_is_seen(name):
     check(layer)
     CHANGES[name](layer.step)
     check(layer)
+
+
+def test_an_attribute_of_a_parameter_is_seen():
+    layer = Scan(Cell(), backend="native")
+    check(layer)
+    layer.step.layer.weight.gain = 2.0
+    check(layer)
+
+
+def test_a_step_with_more_attributes_than_can_be_watched_is_recorded_at_each_call():
+    layer = Scan(Cell(), backend="native")
+    layer.step.data = [[[each] for each in range(500)] for _ in range(50)]
+    layer.step.activation = nn.Sequential(nn.Sequential(nn.Sequential(nn.LeakyReLU(0.1))))
+    check(layer)
+    layer.step.activation[0][0][0].negative_slope = 0.5
+    check(layer)
+
+
+def test_a_loop_keeps_the_recordings_of_torchs_own_layers_only(recordings, monkeypatch):
+    def looped(function):
+        loop = Loop()
+        loop.layer("h", function, loop.input("x"), loop.prev("h", initial=torch.zeros(2, 3)))
+        return lambda backend="native": loop({"x": torch.ones(20, 2, 3)}, last="h", backend=backend).last["h"]
+
+    own, other = looped(nn.GRUCell(3, 3)), looped(lambda x, h: h + x * float(os.getenv("GAIN", "1")))
+    own(), other()
+    recordings.clear()
+    assert_same(own(), own("torch"))
+    assert not recordings
+    monkeypatch.setenv("GAIN", "2")
+    assert (other() == 40).all()
 
 
 def test_shapes_modes_and_numbers_among_the_arguments_are_seen():

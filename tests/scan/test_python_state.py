@@ -107,6 +107,16 @@ def in_function_attribute():
     return tick
 
 
+def in_tensor_attribute():
+    weight = torch.ones(())
+
+    def tick():
+        weight.calls = getattr(weight, "calls", 0) + 1
+        return weight.calls
+
+    return tick
+
+
 def in_array(size):
     counts = np.zeros(size)
 
@@ -153,6 +163,7 @@ def from_iterator(make):
         (lambda: Slotted().tick, r"`self\.t`"),
         (in_class, r"`Shared\.seen`"),
         (in_function_attribute, r"`tick\.calls`"),
+        (in_tensor_attribute, r"`weight\.calls`"),
         (partial(in_array, 1), "`counts`"),
         (partial(in_array, 200_000), "`counts`"),
         (in_deque, "`recent`"),

@@ -161,7 +161,7 @@ class Loop(nn.Module):
     ) -> Explanation:
         """How a call with these arguments would run, as `blocksparse.explain` says it of a scan."""
         problem, _ = self._pose(inputs, stack, last, lengths, max_seq_len, initial)
-        return explain_problem(problem, backend, is_kept=True)
+        return explain_problem(problem, backend, self._recordings)
 
     def _pose(
         self, inputs: Any, stack: Nodes, last: Nodes, lengths: Any, max_seq_len: int | None, initial: Any

@@ -66,4 +66,4 @@ def explain(
 ) -> Explanation:
     """How `scan` would run this call, and why. The step is called a few times to find out, and that is undone."""
     backend = scan_options.pop("backend", "auto")
-    return explain_problem(Problem(combine_fn, init, xs, **scan_options), backend, is_kept=False)
+    return explain_problem(Problem(combine_fn, init, xs, **scan_options), backend)

@@ -11,6 +11,7 @@ from .errors import Declined
 from .first_step import FirstStep, may_change
 from .plain import PlainLoop
 from .problem import Problem
+from .recordings import Recordings
 from .route import SCAN_BACKENDS, why_not_tried
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def _declined(reason: str) -> Explanation:
     return Explanation(False, reason, why=reason)
 
 
-def explain_problem(problem: Problem, backend: str, is_kept: bool) -> Explanation:
+def explain_problem(problem: Problem, backend: str, recordings: Recordings | None = None) -> Explanation:
     from .capture.probe import Probe
     from .lower.calls import rules_for
     from .native import checked_engine
@@ -99,6 +100,7 @@ def explain_problem(problem: Problem, backend: str, is_kept: bool) -> Explanatio
         rest.hold_finished_rows()
         probes.append(Probe(PlainLoop(rest), rules_for))
         bound = prepare(probes[-1], engine)
+        is_kept = recordings is not None and recordings.can_watch(probes[-1])
         return _declined("there are no steps to run") if bound is None else _describe(bound, rest, is_kept)
     except Declined as refusal:
         return _declined(str(refusal))

@@ -145,4 +145,6 @@ class Attempt:
         is_kept = (
             bound is not None and self._probe is not None and recordings.keep(setting, bound, self._probe)
         )
+        if self._probe is not None and not recordings.can_watch(self._probe):
+            recordings.declined.append(setting)
         return self._run_if_it_pays(bound, records=not is_kept)

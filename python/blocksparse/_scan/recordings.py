@@ -28,6 +28,7 @@ _loans = itertools.count()
 
 
 _kind = attrgetter("shape", "dtype", "device", "requires_grad")
+_code = attrgetter("__class__", "__class__.forward")
 
 
 def _layouts(tensors: Leaves) -> list[Hashable]:
@@ -59,6 +60,8 @@ class _Entry(NamedTuple):
     # Without the tensors of the call that it came from.
     bound: "Bound"
     snapshot: Snapshot
+    modules: list[torch.nn.Module]
+    codes: list[Any]
     # By the position of a captured tensor that is an argument: which.
     arguments: dict[int, int]
     # The other captured tensors, and what they and the hidden carries looked like.
@@ -76,7 +79,7 @@ class _Entry(NamedTuple):
             swaps, others = self.snapshot.changes()
             if others or any(swap.place.identity not in self.places for swap in swaps):
                 return False
-        return _layouts(self.fixed) == self.layouts
+        return _layouts(self.fixed) == self.layouts and list(map(_code, self.modules)) == self.codes
 
     def bind(self, problem: Problem) -> "Bound | None":
         bound = self.bound
@@ -120,8 +123,8 @@ def _hidden_kinds(tensors: Leaves) -> list[Hashable]:
 class Recordings(Unwatched):
     """A copy or a pickle of it is empty.
 
-    With `is_implicit`, the user has not asked for it, and must notice nothing: globals are watched too, and a short
-    call that no engine can run gives no warning.
+    With `is_implicit`, the user has not asked for it, and must notice nothing. Their own code may read anything, so
+    only a step that is all torch's is kept, and a short call that no engine can run gives no warning.
     """
 
     def __init__(self, is_implicit: bool = False) -> None:
@@ -134,7 +137,7 @@ class Recordings(Unwatched):
     def clear(self) -> None:
         # Each is replaced whole and never changed, so that threads need no lock.
         self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
-        # The last settings in which no engine could run the step.
+        # The last settings in which a short call is not worth a recording.
         self.declined: deque[Hashable] = deque(maxlen=_MOST_SETTINGS)
         for name in [name for name in vars(self) if name.startswith("lent_")]:
             delattr(self, name)
@@ -154,6 +157,10 @@ class Recordings(Unwatched):
     def forget(self, setting: Hashable) -> None:
         self._entries = {key: entries for key, entries in self._entries.items() if key != setting}
 
+    def can_watch(self, probe: "Probe") -> bool:
+        search = probe.snapshot.search
+        return search is not None and not search.is_cut and not (self.is_implicit and search.has_user_code)
+
     def keep(self, setting: Hashable, bound: "Bound", probe: "Probe") -> bool:
         """False if the step depends on something that later calls could not check."""
         problem, snapshot = probe.loop.problem, probe.snapshot
@@ -163,7 +170,8 @@ class Recordings(Unwatched):
         changed = [homes[0].tensor for homes in bound.homes if isinstance(homes[0], InPlace)]
         flags = zip(problem.init, bound.needs_grad, strict=False)
         if (
-            not held.issuperset(map(id, fixed + changed))
+            not self.can_watch(probe)
+            or not held.issuperset(map(id, fixed + changed))
             or not held.isdisjoint(places)
             or probe.changes_what_it_replaces
             or (torch.is_grad_enabled() and any(leaf.requires_grad > flag for leaf, flag in flags))
@@ -173,9 +181,10 @@ class Recordings(Unwatched):
         holders = [
             each
             for each in snapshot.holders
-            if each.access is not OPAQUE and each.root not in shared_generators()
+            if not each.is_global and each.access is not OPAQUE and each.root not in shared_generators()
         ]
-        holders = holders if self.is_implicit else [each for each in holders if not each.is_global]
+        found = snapshot.search.found.values() if snapshot.search else ()
+        modules = [each for each in found if isinstance(each, torch.nn.Module)]
         entry = _Entry(
             bound=bound._replace(
                 start=0,
@@ -186,6 +195,8 @@ class Recordings(Unwatched):
                 generator_states=None,
             ),
             snapshot=Snapshot(holders),
+            modules=modules,
+            codes=list(map(_code, modules)),
             arguments=arguments,
             fixed=fixed,
             layouts=_layouts(fixed),

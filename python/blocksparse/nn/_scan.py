@@ -68,7 +68,7 @@ class Scan(nn.Module):
         self, init: Any, xs: Any = None, *args: Any, steps: int | None = None, lengths: Tensor | None = None
     ) -> Explanation:
         """How a call with these arguments would run, as `blocksparse.explain` says it of a scan."""
-        return explain_problem(self._problem(init, xs, args, steps, lengths), self.backend, is_kept=True)
+        return explain_problem(self._problem(init, xs, args, steps, lengths), self.backend, self._recordings)
 
     def reset(self) -> None:
         """Forget the recordings, so that the next call reads the step's globals again."""

@@ -47,7 +47,7 @@ _HEAP_TYPE = 1 << 9
 MISSING = object()
 SCALARS = frozenset((bool, int, float, complex, str, bytes, NoneType, range, torch.Size))
 BUILT_IN_CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset))
-_ENDS = {*SCALARS, torch.Tensor, torch.nn.Parameter, torch.dtype, torch.device, CodeType, object}
+_ENDS = {*SCALARS, torch.dtype, torch.device, CodeType, object}
 _IDLE_FIELDS = private.IDLE_MODULE_FIELDS | private.RNN_CACHES
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "blocksparse"}
 # Methods that torch calls for the user.
@@ -289,6 +289,10 @@ def _is_large(thing: Any) -> bool:
     return isinstance(thing, (list, dict, set, deque, tuple)) and len(thing) > MOST_ITEMS
 
 
+def _are_ends(pairs: Iterable[tuple[Any, Any]]) -> bool:
+    return all(type(value) in _ENDS for _, value in pairs)
+
+
 class Search:
     """Finds the holders within reach of `roots`. With `only`, it follows no attribute but those so named."""
 
@@ -297,6 +301,8 @@ class Search:
         self.names: set[str] = {*_CALLED_BY_TORCH, *(only or ())}
         # Keeps each object alive, so that its id is not used again.
         self.found: dict[int, Any] = {}
+        # Whether it has met code that is not a library's, and whether a limit has hidden any attribute or item.
+        self.has_user_code = self.is_cut = False
         self._follows_all = only is None
         # What is found through attributes goes first, so that it never counts as global.
         self._queues: tuple[deque[Any], deque[Any]] = deque(zip(roots.values(), roots, strict=True)), deque()
@@ -310,6 +316,7 @@ class Search:
             if id(thing) not in self.found:
                 self.found[id(thing)] = thing
                 self._enter(thing, origin, is_global)
+        self.is_cut |= bool(near)
 
     def _push(self, things: Iterable[Any], origin: Any, is_global: bool) -> None:
         self._queues[is_global].extend((thing, origin) for thing in things if type(thing) not in _ENDS)
@@ -326,6 +333,7 @@ class Search:
         if follows and contents:
             pairs = contents.items() if type(contents) is dict else enumerate(contents)
             self._follow(holder, islice(pairs, MOST_ITEMS))
+            self.is_cut |= len(contents) > MOST_ITEMS and not is_global and not _are_ends(pairs)
         return holder
 
     def _follow_mentions(self) -> bool:
@@ -348,7 +356,9 @@ class Search:
 
     def _enter(self, thing: Any, origin: Any, is_global: bool) -> None:
         kind = type(thing)
-        if kind is FunctionType:
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            self._hold(thing.__dict__, ATTRIBUTES, origin, is_global)
+        elif kind is FunctionType:
             self._enter_function(thing, origin, is_global)
         elif kind in (MethodType, BuiltinMethodType, MethodWrapperType):
             self._push([thing.__self__], "self" if kind is MethodType else origin, is_global)
@@ -373,7 +383,7 @@ class Search:
             self._hold(function, CELLS, origin, is_global)
         if is_library(function.__globals__.get("__name__")):
             return
-        mentioned = mentions(function.__code__)
+        mentioned, self.has_user_code = mentions(function.__code__), True
         self.names |= mentioned.names
         if function.__defaults__ or function.__kwdefaults__:
             self._hold(function, DEFAULTS, origin, is_global)
@@ -385,7 +395,7 @@ class Search:
     def _enter_classes(self, kind: type, is_global: bool) -> None:
         for base in _own_classes(kind):
             if id(base.__mro__) not in self.found:
-                self.found[id(base.__mro__)] = base
+                self.found[id(base.__mro__)], self.has_user_code = base, True
                 holder = self._hold(base, CLASS_ATTRIBUTES, base.__name__, is_global, follows=False)
                 special = {name for name in holder.contents if name.startswith("__")} - _CALLED_BY_CLASS
                 self._follow_attributes(holder, [n for n in sorted(special) if callable(holder.contents[n])])

@@ -149,8 +149,8 @@ def _is_as_it_was(holder: Holder) -> bool:
 class Snapshot:
     """What some holders hold, to be compared later."""
 
-    def __init__(self, holders: list[Holder]) -> None:
-        self.holders = holders
+    def __init__(self, holders: list[Holder], search: Search | None = None) -> None:
+        self.holders, self.search = holders, search
         # Dictionaries are most of them, and are compared all at once.
         plain = [holder for holder in holders if holder.access is ATTRIBUTES or holder.access is ITEMS]
         self._others = [
@@ -166,7 +166,8 @@ class Snapshot:
 
     @staticmethod
     def around(roots: Mapping[str, Any]) -> "Snapshot":
-        return Snapshot(Search({**roots, **private.global_module_hooks(), **shared_generators()}).holders)
+        search = Search({**roots, **private.global_module_hooks(), **shared_generators()})
+        return Snapshot(search.holders, search)
 
     def is_current(self) -> bool:
         return (
