@@ -2,6 +2,7 @@ import copy
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -106,6 +107,34 @@ def test_a_cache_can_be_copied_reordered_and_truncated():
     cache.reorder(rows)
     assert_near(layer(x[rows, 10:], cache=cache), layer(x, offset=offset)[rows, 10:], 1e-10)
     assert cache.length == 23
+
+
+@torch.no_grad()
+def test_rows_may_be_listed_but_not_masked():
+    layer, x = make()
+    cache = layer.new_cache()
+    layer(x[:, :10], cache=cache)
+    with pytest.raises(TypeError, match="rows="):
+        cache.reorder(torch.tensor([True, False, True]))
+    cache.reorder([2, 0])
+    assert_near(layer(x[[2, 0], 10:], cache=cache), layer(x)[[2, 0], 10:], 1e-10)
+
+
+@torch.no_grad()
+def test_a_cache_copied_with_its_layer_belongs_to_the_copy():
+    layer, x = make(TopKBlocks(2, 1))
+    cache = layer.new_cache(evict=True)
+    layer(x[:, :10], cache=cache)
+    for twin, its_cache in (copy.deepcopy((layer, cache)), pickle.loads(pickle.dumps((layer, cache)))):
+        assert_near(twin(x[:, 10:], cache=its_cache), layer(x)[:, 10:], 1e-10)
+    with pytest.raises(ValueError, match="not this layer's"):
+        twin(x, cache=copy.deepcopy(cache))
+
+
+@pytest.mark.parametrize("offset", [np.int8(120), torch.tensor([120, 0, -3], dtype=torch.int8)])
+def test_positions_may_outgrow_the_type_of_the_offset(offset):
+    layer, x = make(rotary=100.0)
+    assert_near(in_pieces(layer, x, offset=offset), layer(x, offset=torch.as_tensor(offset).long()), 1e-10)
 
 
 @torch.no_grad()

@@ -56,13 +56,15 @@ class BlockSparseAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.dim, self.heads = _positive("dim", dim), _positive("heads", heads)
-        self.kv_heads = self.heads if kv_heads is None else _positive("kv_heads", kv_heads)
+        self.dim, self.heads = arguments.positive("dim", dim), arguments.positive("heads", heads)
+        self.kv_heads = self.heads if kv_heads is None else arguments.positive("kv_heads", kv_heads)
         if self.heads % self.kv_heads:
             raise ValueError(f"kv_heads={kv_heads} must divide heads={heads}")
         if head_dim is None and self.dim % self.heads:
             raise ValueError(f"heads={heads} must divide dim={dim}, unless head_dim is given")
-        self.head_dim = self.dim // self.heads if head_dim is None else _positive("head_dim", head_dim)
+        self.head_dim = (
+            self.dim // self.heads if head_dim is None else arguments.positive("head_dim", head_dim)
+        )
         if not isinstance(pattern, BlockPattern2d | TopKBlocks | Sequence):
             raise TypeError(
                 f"pattern is a {type(pattern).__name__}; the layer takes a BlockPattern2d, such as a config's .time, "
@@ -117,13 +119,10 @@ class BlockSparseAttention(nn.Module):
             project(x).unflatten(2, (-1, self.head_dim)).transpose(1, 2)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        held, start = 0, 0 if offset is None else offset
-        if cache is not None:
-            held = cache.length
-            start = cache._offset if held else start.clone() if isinstance(start, Tensor) else start
+        held = 0 if cache is None else cache.length
+        start = cache._offset if cache is not None and held else _start(offset, q)
         first = start + held if held else start
         if self.rotary is not None:
-            arguments.offset("offset", start, q)
             q, k = rotated(q, k, self.rotary, first)
         attend = partial(
             attention,
@@ -152,7 +151,6 @@ class BlockSparseAttention(nn.Module):
             new["document_ids"] = arguments.document_ids(document_ids, k)[:, None, :, None]
         slots, documents, starts = cache._extended(new), cache._documents, None
         if cache._reach is not None and self.per_document and document_ids is not None:
-            arguments.offset("offset", start, q)
             documents, starts = cache._with_documents(document_ids, start)
         if slots.has_dropped and isinstance(bias, Tensor) and bias.shape[-1:] not in ((), (1,)):
             if bias.shape[-1] != slots.length:
@@ -212,11 +210,12 @@ class BlockSparseAttention(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
-def _positive(name: str, value: object) -> int:
-    checked = arguments.integer(name, value)
-    if checked < 1:
-        raise ValueError(f"{name}={value} must be 1 or more")
-    return checked
+def _start(offset: int | Tensor | None, q: Tensor) -> int | Tensor:
+    """A copy that the cache can keep, and wide enough to add its length to."""
+    if offset is None:
+        return 0
+    for_all, _ = arguments.offset("offset", offset, q)
+    return offset.to(torch.int64, copy=True) if isinstance(offset, Tensor) else for_all
 
 
 def _flag(name: str, value: object) -> bool:

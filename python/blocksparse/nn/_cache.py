@@ -1,7 +1,7 @@
 """The cache of a `BlockSparseAttention` layer."""
 
 import copy
-import os
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -14,9 +14,6 @@ from ._slots import Slots
 # So many of a call's last tokens can always be taken back, as speculative decoding needs.
 _REVOCABLE = 16
 
-# An owner is the `id` of a layer, which means nothing in another process.
-_PROCESS = os.urandom(16)
-
 # For each batch row, each document's first token and the end of its last one.
 Documents = list[dict[int, Span]]
 
@@ -25,7 +22,7 @@ class AttentionCache:
     """What one `BlockSparseAttention` layer remembers of earlier tokens. Make it with `layer.new_cache()`."""
 
     def __init__(self, owner: int | None, reach: Reach | None = None) -> None:
-        self._owner = owner  # None for the first layer that uses it.
+        self._owner = owner  # The `id` of a layer, or None for the first that uses it.
         self._reach = reach  # None if nothing is evicted.
         self._offset: int | Tensor = 0
         # By argument of `attention`; masks and ids have one head, one wide.
@@ -61,8 +58,12 @@ class AttentionCache:
             for row in (self._documents if length else [])
         ]
 
-    def reorder(self, rows: Tensor) -> None:
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Keep these batch rows, in this order and with repeats, as beam search needs."""
+        rows = rows if isinstance(rows, Tensor) else torch.tensor(rows, device="cpu")
+        if rows.dtype not in (torch.int64, torch.int32) or rows.dim() > 1:
+            raise TypeError(f"rows={rows} must list the numbers of batch rows, in int64 or int32")
+        rows = rows.reshape(-1)
         slots = self._slots.reordered(rows)
         if isinstance(self._offset, Tensor) and self._offset.dim():
             self._offset = self._offset.index_select(0, rows.to(self._offset.device))
@@ -76,19 +77,24 @@ class AttentionCache:
         vars(twin).update(vars(self), _slots=self._slots.cloned(), _means=copy.copy(self._means))
         return twin
 
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        # A cache that is copied along with its layer belongs to the layer's copy.
+        twin = type(self)(None)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        if self._owner in memo:
+            twin._owner = id(memo[self._owner])
+        return twin
+
     # The means are left out, since they can be made again from the keys.
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_means"} | {
-            "_process": _PROCESS
-        }
+        return {name: value for name, value in vars(self).items() if name != "_means"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_stores" in state:  # Release 0.1.
             state["_slots"] = Slots(state.pop("_stores"), state.pop("_length"))
-        if state.pop("_process", None) != _PROCESS:
-            state["_owner"] = None
-        vars(self).update(vars(AttentionCache(None)) | state)
+        # An unpickled layer has another `id`.
+        vars(self).update(vars(AttentionCache(None)) | state, _owner=None)
 
     def __repr__(self) -> str:
         return f"AttentionCache(length={self.length})"
