@@ -172,6 +172,20 @@ def test_empty_tensors(empty, backend):
         assert not any(x.any() for x in results)
 
 
+def test_keys_of_no_width_all_tie(backend):
+    q, k, v = random_inputs()
+    assert_matches_reference(
+        q[..., :0], k[..., :0], v, TopKBlocks(4, 2), causal=True, scale=1.0, backend=backend
+    )
+
+
+def test_listed_blocks_load_with_weights_only():
+    file = io.BytesIO()
+    torch.save(BlockIndices(table(1, 1, 2, 1, value=3), 4, 2), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert (loaded.indices.flatten().tolist(), loaded.block_size, loaded.query_block_size) == ([3, 3], 4, 2)
+
+
 def table(*shape, value=0):
     return torch.full(shape, value)
 

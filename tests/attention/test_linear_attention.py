@@ -154,3 +154,11 @@ def test_autocast_narrows_the_inputs_and_not_the_state(backend):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         linear_attention(**inputs() | {"causal": True} | change)
+
+
+def test_decay_is_checked_under_a_transform_too():
+    q, k, v = (inputs()[name] for name in "qkv")
+    with pytest.raises(ValueError, match="must lie in"):
+        torch.func.grad(lambda d: linear_attention(q, k, v, causal=True, decay=d, backend="torch")[0].sum())(
+            torch.tensor([0.5, 1.5])
+        )

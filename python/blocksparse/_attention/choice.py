@@ -45,7 +45,7 @@ def _places(call: Call, count: int) -> int:
 
 def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = None) -> Tensor:
     q, k = call.q, call.k
-    batch, heads, queries, _ = q.shape
+    batch, heads, queries, width = q.shape
     shape = batch, heads, queries, _places(call, count)
     if not batch * heads * queries:
         return q.new_empty(shape, dtype=torch.int64)
@@ -53,7 +53,7 @@ def _choose(call: Call, count: int, with_fixed: bool, kept: BlockMeans | None = 
     tokens = tokens_of(call, offsets)
     candidates = native.Candidates(tokens, parse(call.patterns[0]), on_host(call.key_mask))
     first_new = min(q_offset - kv_offset for q_offset, kv_offset in offsets)
-    if call.backend != "torch" and q.is_cpu:
+    if call.backend != "torch" and q.is_cpu and width:
         fill = functools.partial(_fill_natively, k, candidates)
         means, _ = (kept or BlockMeans()).updated(candidates, first_new, k, call.dtype, fill)
         chosen = empty(shape, torch.int64)

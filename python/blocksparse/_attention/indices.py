@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -41,6 +42,8 @@ def _rebuilt(leaves: Iterable[Any], sizes: Sequence[int]) -> BlockIndices:
         object.__setattr__(rebuilt, name, value)
     return rebuilt
 
+
+torch.serialization.add_safe_globals([BlockIndices])
 
 # So that it can be an argument of an exported program, or of `vmap`.
 pytree.register_pytree_node(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention.modes import is_traced, is_transformed, needs_gradient, why_backward_needs_torch
+from .._attention.modes import is_traced, is_transformed, needs_gradient, unwrapped, why_backward_needs_torch
 from .._backend import fall_back
 from .sweeps import Sweep
 
@@ -20,6 +20,7 @@ def attend(sweep: Sweep) -> tuple[Tensor, Tensor]:
         if sweep.backend != "torch":
             cause = "it is under a torch.func transform or forward-mode autograd"
             fall_back("linear_attention", cause, sweep.backend)
+        _check_decay(unwrapped(sweep.decay))
         return sweep._replace(backend="torch").run()
     outputs: tuple[Tensor, Tensor]
     if is_traced(tensors):
@@ -33,12 +34,14 @@ def attend(sweep: Sweep) -> tuple[Tensor, Tensor]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     sweep = Sweep(*arguments)
-    # On an accelerator the check would wait for all queued work, and the formula holds for any decay.
-    if sweep.decay.is_cpu and not all(0 < each <= 1 for each in sweep.decay.tolist()):
-        raise ValueError(
-            f"decay={sweep.decay.tolist()} must lie in (0, 1]; pass a learnt one through a sigmoid"
-        )
+    _check_decay(sweep.decay)
     return sweep.run()
+
+
+def _check_decay(decay: Tensor | None) -> None:
+    # On an accelerator the check would wait for all queued work, and the formula holds for any decay.
+    if decay is not None and decay.is_cpu and not all(0 < each <= 1 for each in decay.tolist()):
+        raise ValueError(f"decay={decay.tolist()} must lie in (0, 1]; pass a learnt one through a sigmoid")
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
