@@ -65,10 +65,34 @@ def test_a_4d_mask_applies_on_top_of_the_pattern(heads, backend):
 
 
 @pytest.mark.parametrize("pattern", [WINDOW, TOP])
-def test_sequences_packed_by_a_4d_mask_give_what_they_give_alone(pattern):
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
+def test_sequences_packed_by_a_4d_mask_give_what_they_give_alone(pattern, hidden):
     model, is_second = ours(eager(), pattern), torch.arange(24) >= 5
-    mask = additive(CAUSAL & (is_second[:, None] == is_second))
+    mask = torch.where(CAUSAL & (is_second[:, None] == is_second), 0, hidden)
     assert_near(model(IDS, attention_mask=mask).logits[:, 5:], model(IDS[:, 5:]).logits, 1e-4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("pattern", [WINDOW, TOP])
+@pytest.mark.parametrize("cuts", [(2, 16), (5, 6, 13), (7, 8), (1, 3, 23)])
+@torch.no_grad()
+def test_a_sequence_may_start_within_a_piece_that_follows_a_cache(pattern, cuts):
+    model, token = ours(eager(), pattern), torch.arange(24)
+    # The first row packs three sequences, and the second has padding.
+    starts = torch.stack([(token >= 5) * 5 + (token >= 13) * 8, torch.full((24,), 5)])
+    mask, positions = CAUSAL & (token >= starts[:, None, :, None]), (token - starts).clamp(min=0)
+    for cache in (transformers.DynamicCache(), bs.hf.new_cache(model)):
+        pieces = [
+            model(
+                IDS[:, new].expand(2, -1),
+                attention_mask=mask[:, :, new, : new.stop],
+                position_ids=positions[:, new],
+                past_key_values=cache,
+            ).logits
+            for new in map(slice, (0, *cuts), (*cuts, 24))
+        ]
+        for row, alone in ((0, slice(5)), (0, slice(5, 13)), (0, slice(13, 24)), (1, slice(5, 24))):
+            assert_near(torch.cat(pieces, 1)[row, alone], model(IDS[:, alone]).logits[0], 1e-4)
 
 
 @pytest.mark.parametrize("pattern", [WINDOW, TOP])

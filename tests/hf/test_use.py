@@ -81,8 +81,9 @@ def test_a_packed_sequence_gives_what_it_gives_alone(kind, pattern):
     )
 
 
-def test_packing_that_transformers_ignores_gets_a_warning():
-    model, positions = ours(eager(), WINDOW), torch.tensor([[0, 1, 2, 0, 1]])
+@pytest.mark.parametrize("first", [0, 2])
+def test_packing_that_transformers_ignores_gets_a_warning(first):
+    model, positions = ours(eager(), WINDOW), torch.tensor([[0, 1, 2, 0, 1]]) + first
     with warnings.catch_warnings(action="error", category=UserWarning):
         model(**PROMPTS, position_ids=torch.tensor([[0, 1, 2, 3, 4], [1, 1, 0, 1, 2]]))
     with pytest.warns(UserWarning, match="use_cache=False"):
@@ -121,6 +122,16 @@ def test_saved_patterns_come_back_under_any_head(tmp_path):
     loaded.config.blocksparse["patterns"].pop()
     with pytest.raises(bs.PatternError, match="damaged"):
         bs.hf.use(loaded)
+
+
+def test_restoring_some_layers_stores_only_those():
+    model, ids = bs.hf.use(ours(eager(), WINDOW), layers="*.1.*"), torch.arange(2, 22)[None]
+    assert torch.equal(bs.hf.use(copy.deepcopy(model))(ids).logits, model(ids).logits)
+
+
+def test_a_second_model_in_a_wrapper_is_named():
+    with pytest.warns(UserWarning, match="only the first, a LlamaForCausalLM, gets the pattern, not student"):
+        bs.hf.use(torch.nn.ModuleDict({"teacher": eager(), "student": eager()}), WINDOW)
 
 
 def test_a_saved_config_still_gives_its_patterns():
@@ -206,6 +217,8 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         model(**PROMPTS, output_attentions=True)
     with pytest.raises(bs.UnsupportedError, match=r"attention_mask of shape \(2, 1, 5, 7\)"):
         model(PROMPTS["input_ids"], attention_mask=torch.zeros(2, 1, 5, 7))
+    with pytest.raises(bs.UnsupportedError, match=r"torch\.export"):
+        torch.export.export(model, (), PROMPTS | {"use_cache": False})
     with pytest.raises(bs.UnsupportedError, match="share a config"):
         transformers.LlamaForCausalLM(model.config)(**PROMPTS)
 

@@ -209,7 +209,8 @@ def _check_held(module: nn.Module, reach: Reach, origins: list[int], length: int
 def _check_packing(module: nn.Module, mask: Mask, positions: Tensor | None) -> None:
     if positions is None or positions.dim() != 2 or positions.is_meta or mask.visible is not None:
         return
-    restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
+    lowest = positions.amin(1, keepdim=True)
+    restarts = (positions[:, 1:] == lowest) & (positions[:, :-1] > lowest)
     if mask.key_mask is not None:
         is_real = mask.key_mask[:, mask.q_offset - mask.kv_offset :][:, : positions.shape[1]]
         if is_real.shape[1] != positions.shape[1]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from .._backend import UnsupportedError
 from ._lazy import LazyMask
 from ._masks import Mask
 
@@ -22,6 +23,11 @@ Function = Callable[..., Tensor]
 
 def describe(**request: Any) -> Tensor:
     """The mask function that transformers calls, once for each kind of layer in a forward pass."""
+    if torch.compiler.is_exporting():
+        raise UnsupportedError(
+            "blocksparse.hf reads the values of a model's mask, which torch.export cannot do; use torch.compile, "
+            'or go back with model.set_attn_implementation("sdpa")'
+        )
     # A static cache's offset is a tensor that it goes on to change.
     request |= {name: int(request[name]) for name in ("q_offset", "kv_offset") if name in request}
     request |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

@@ -80,11 +80,11 @@ def _asks_the_interface(kind: type) -> bool:
 def matching(layers: list[Layer], globs: object, model: nn.Module) -> list[Layer]:
     """`model` is what the user holds, which may wrap the transformers model. Its names match too."""
     globs = [globs] if isinstance(globs, str) else globs
-    if not isinstance(globs, Sequence) or not all(isinstance(glob, str) for glob in globs):
+    if not isinstance(globs, Sequence) or not globs or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f'layers={globs!r:.80} must be a glob, such as "*.layers.1?.*", or a list of globs')
     outer = {module: name for name, module in model.named_modules()}
     chosen = set()
-    for glob in globs or [""]:
+    for glob in globs:
         found = {
             each.module
             for each in layers

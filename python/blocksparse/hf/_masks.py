@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Masks are often written with -1e4 or -1e9 for minus infinity. This is -1e4 in bfloat16.
+_HIDING = -9984.0
+
 
 class Mask(NamedTuple):
     """A query sees a key if all of this allows it. Offsets count tokens, padding included."""
@@ -57,21 +60,27 @@ def from_tensor(
     last = torch.where(sees_any, keys - 1 - seen.flip(2).byte().argmax(2), slots).maximum(slots)
     found = found._replace(causal=bool((last == slots).all()), q_offset=end - queries)
 
-    if end > queries:
-        origins = hidden = first.amin(1).expand(batch)
-        if position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
-            # The first keys may be hidden by a window, or gone from a sliding cache, rather than be padding.
-            origins = origins.minimum(end - 1 - position_ids[:, -1].to(slots.device))
-        is_doubtful = bool(((origins >= 0) & (origins < hidden)).any())
-        return found._replace(origins=origins.cpu(), has_doubtful_origins=is_doubtful)
-
     # A sequence starts where no query looks across, in either direction.
     none_back, none_ahead = first.flip(1).cummin(1).values.flip(1) == slots, last.cummax(1).values == slots
-    starts = none_back[:, 1:] & none_ahead[:, :-1]
-    if not starts.any():
+    starts = torch.nn.functional.pad(none_back[:, 1:] & none_ahead[:, :-1], (1, 0)).expand(batch, -1)
+    ids = torch.nn.functional.pad(starts, (end - queries, keys - end)).cumsum(1)
+    if starts.any():
+        found = found._replace(document_ids=ids, per_document=True)
+    if end == queries:
         return found
-    ids = torch.nn.functional.pad(starts, (1, keys - end)).cumsum(1).expand(batch, -1)
-    return found._replace(document_ids=ids, per_document=True)
+
+    # The first query's sequence may have started in the cache.
+    origins = hidden = first.amin(1).expand(batch)
+    if position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
+        # The first keys may be hidden by a window, or gone from a sliding cache, rather than be padding.
+        its_last = (ids[:, end - queries : end] == 0).sum(1, keepdim=True) - 1
+        counted_from = (slots - position_ids.to(slots.device)).expand(batch, -1).gather(1, its_last)[:, 0]
+        origins = origins.minimum(counted_from)
+    if found.per_document:
+        positions = (slots - origins[:, None]).where(starts, 0).cummax(1).values
+        found = found._replace(document_starts=positions)
+    is_doubtful = bool(((origins >= 0) & (origins < hidden) & sees_any[:, 0]).any())
+    return found._replace(origins=origins.cpu(), has_doubtful_origins=is_doubtful)
 
 
 def _split(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -79,6 +88,6 @@ def _split(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     if mask.dtype == torch.bool:
         return mask, None
     mask = mask if mask.is_floating_point() else mask.to(dtype)
-    is_hidden = mask < torch.finfo(mask.dtype).min / 2
+    is_hidden = mask <= _HIDING
     bias = mask.masked_fill(is_hidden, 0)
     return ~is_hidden, bias if bias.requires_grad or bias.any() else None

@@ -69,8 +69,15 @@ def use(
         vars(layer.module).update(
             _blocksparse=(patterns.get(layer.module), backend), _blocksparse_warned=warned
         )
-    if pattern is not None:
+    if pattern is not None or layers is not None:
         _stored.store(owner, chosen)
+    inside = set(owner.modules())
+    if others := [name for name, each in _models(model) if each not in inside]:
+        warnings.warn(
+            f"model holds several transformers models, and only the first, a {type(owner).__name__}, gets the "
+            f"pattern, not {others[0]}; call use on each one that should have it",
+            stacklevel=2,
+        )
     if left := [layer for layer in scope if layer.obstacle or not _is_switched(layer.module)]:
         warnings.warn(
             f"{len(left)} of {len(scope)} attention layers cannot take the pattern and stay as they were: "
@@ -100,16 +107,20 @@ def new_cache(model: nn.Module) -> "Cache":
 
 def _owner(model: object) -> "PreTrainedModel":
     """The outermost transformers model, which an adapter or DistributedDataParallel may have wrapped."""
+    if found := _models(model):
+        return found[0][1]
+    raise TypeError(f"model is a {type(model).__name__}; pass a transformers.PreTrainedModel")
+
+
+def _models(model: object) -> list[tuple[str, "PreTrainedModel"]]:
     try:
         import transformers
     except ImportError as error:
         raise ImportError(
             "blocksparse.hf needs transformers: install the `hf` extra, or transformers itself"
         ) from error
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, transformers.PreTrainedModel):
-            return module
-    raise TypeError(f"model is a {type(model).__name__}; pass a transformers.PreTrainedModel")
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    return [(name, each) for name, each in modules if isinstance(each, transformers.PreTrainedModel)]
 
 
 def _switch(owner: "PreTrainedModel") -> None:
