@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", default="cpu", help="a torch device (default: %(default)s)")
     add("--seed", metavar="S", type=whole_number(0), help="default: 0")
     add("--out", metavar="DIR", type=Path, help="save the run in this folder, at its end or at Ctrl-C")
-    add("--resume", action="store_true", help="go on with the run in --out, whose options are the defaults")
+    add("--resume", action="store_true", help="go on with the run in --out, with its text, steps and seed")
 
 
 def run(arguments: argparse.Namespace) -> None:
