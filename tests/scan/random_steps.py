@@ -350,7 +350,7 @@ def _natively_if_it_can(run):
     try:
         return run("native")
     except UnsupportedError as refusal:
-        if not any(cause in str(refusal) for cause in ("branches on", "read different values")):
+        if not any(cause in str(refusal) for cause in ("branches on", "read different values", "laid out")):
             raise
     return run("torch")
 

@@ -3,11 +3,11 @@ import pytest
 from .random_steps import check, check_effects
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", [*range(300), 3057, 3324])
 def test_random_step_equals_the_loop(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 1211, 2582])
 def test_random_step_with_effects_leaves_what_the_loop_leaves(seed):
     check_effects(seed)

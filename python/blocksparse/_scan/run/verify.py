@@ -67,7 +67,7 @@ def _agree(
     in_torch: Callable[[Inputs], Results],
     scale: float = 0,
 ) -> bool:
-    """Terms that cancel exactly in torch may leave a rounding of `scale` in another order."""
+    """A result as small as a rounding of `scale` is what is left of terms that cancel, and may be anything as small."""
     floats = [
         each.dtype
         for each in passes.step.trace.types
@@ -76,7 +76,8 @@ def _agree(
     precision = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     doubts = [at for at, pair in enumerate(zip(ours, theirs, strict=True)) if not _is_close(*pair, precision)]
     generator = torch.Generator("cpu")
-    spreads = {at: 0.0 if _magnitude(_distance(theirs[at], None)) else precision * scale for at in doubts}
+    noise = precision * scale
+    spreads = {at: noise if _magnitude(_distance(theirs[at], None)) <= noise else 0.0 for at in doubts}
 
     def shaken(leaf: Tensor) -> Tensor:
         if not leaf.is_floating_point():
