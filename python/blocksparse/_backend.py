@@ -39,9 +39,9 @@ def user_frame() -> tuple[FrameType, int]:
 
 
 def fall_back(function: str, cause: str, backend: str) -> None:
-    """Raise under `backend="native"`; otherwise warn, which Python shows once per cause and calling line."""
-    if backend == "native":
-        raise UnsupportedError(f'{function} cannot run natively: {cause}. Use backend="auto" or "torch".')
+    """Raise if a back end was asked for by name; otherwise warn, which Python shows once per cause and calling line."""
+    if manner := {"native": "natively", "parallel": "in parallel"}.get(backend):
+        raise UnsupportedError(f'{function} cannot run {manner}: {cause}. Use backend="auto" or "torch".')
     warnings.warn(
         f'{function} runs in plain torch: {cause}. Pass backend="torch" to silence this.',
         FallbackWarning,

@@ -457,3 +457,20 @@ def test_dataclasses_need_no_registering(backend):
         assert_same([ys.level[time], ys.parts["last"][time]], [init.level, init.parts["last"]])
         init, _ = step(init, State(2 * xs.level[time], {}))
     assert_same(carry.level, init.level)
+
+
+@pytest.mark.parametrize("start", [0, 0.0])
+@pytest.mark.parametrize("lengths", [None, torch.tensor([4, 2])])
+def test_a_carry_that_starts_as_a_number_may_be_the_first_output(start, lengths):
+    _, (sums, ones) = scan(lambda c, x: (c + x, (c, 1)), start, torch.ones(4, 2, 3), lengths=lengths)
+    runs = torch.arange(4)[:, None] < (4 if lengths is None else lengths)
+    assert torch.equal(sums, (torch.arange(4.0)[:, None] * runs)[..., None].expand(4, 2, 3))
+    assert torch.equal(ones, runs.long().squeeze(1))
+
+
+def test_lengths_may_be_mapped_over():
+    lengths = torch.tensor([[1, 2], [9, 0]])
+    count = torch.vmap(
+        lambda n: scan(lambda h, x: (h + x, None), torch.zeros(2), torch.ones(9, 2), lengths=n)[0]
+    )
+    assert torch.equal(count(lengths), lengths.float())

@@ -7,6 +7,7 @@ import pickle
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -258,6 +259,42 @@ def test_a_compiled_layer_sees_changes_too(name):
     check(layer, run)
     CHANGES[name](layer.step)
     check(layer, run)
+
+
+@dataclass(slots=True)
+class Gain:
+    value: float
+
+    def __call__(self, x):
+        return x * self.value
+
+
+class Amplified(nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.owners = Gain(0.5), [self]
+
+    def forward(self, h, x):
+        return self.gain(h).tanh() + x + self.shift, None
+
+
+@pytest.mark.parametrize(("name", "value"), [("shift", 1.0), ("gain", Gain(2.0))])
+def test_a_compiled_layer_sees_slots_and_hidden_class_attributes(name, value):
+    layer = Scan(Amplified())
+    run = compiled(layer)
+    check(layer, run)
+    setattr(layer.step, name, value)
+    check(layer, run)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.exp(-1), "NumPy"), (nn.GRU(3, 3), "allow_rnn")])
+def test_what_dynamo_cannot_watch_is_named(value, cause):
+    layer = Scan(Amplified())
+    layer.step.other = value
+    with pytest.raises(Exception, match=cause):
+        check(layer, compiled(layer))
 
 
 @dataclass

@@ -151,6 +151,7 @@ def everything(length=30):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("checkpoint", [None, 7])
 @pytest.mark.parametrize("lengths", [None, torch.tensor([30, 0, 11, 29])])
+@pytest.mark.filterwarnings("ignore:the rows end one by one")
 def test_all_together(reverse, checkpoint, lengths):
     def run(backend):
         return lambda *args: scan(

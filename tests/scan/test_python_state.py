@@ -381,6 +381,15 @@ class Trainer:
         self.beats += 1
 
 
+def test_other_threads_random_numbers_are_no_obstacle_to_a_step_that_uses_getattr():
+    cell = nn.GRUCell(1, 1)
+    with meanwhile(random.random):
+        for _ in range(30):
+            assert explain(
+                lambda h, x: (cell(x, h) * getattr(cell, "gain", 1.0), None), torch.ones(1), torch.ones(9, 1)
+            ).native
+
+
 @pytest.mark.parametrize("work", [random.random, np.random.rand, None])
 def test_what_other_threads_do_is_no_obstacle(work):
     trainer, xs = Trainer(), torch.randn(20, 2, 3)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._scan.outside_state import taken_back
 from .._scan.problem import Problem
 from .._scan.rows import by_row, lenders
 from .._scan.trees import Nesting
@@ -76,7 +77,8 @@ def _pose_until_ended(
     if rows is None:
         # Only the end itself can tell how many rows there are.
         first_step = (torch.zeros((), dtype=torch.int64, device=device),) * program.uses_step
-        batch = tuple(getattr(program(idle[0], idle[1] + first_step)[2], "shape", ())[:1])
+        end = taken_back(lambda: program(idle[0], idle[1] + first_step)[2], roots)
+        batch = tuple(getattr(end, "shape", ())[:1])
     else:
         batch = (rows,)
     _check_rows(program.refs, init, batch)
@@ -116,7 +118,8 @@ def _pose_until_ended(
 
     carry, args = (init, torch.zeros_like(limits), limits > 0), (limits, *idle_nesting.tensors)
     roots = roots | {"has lengths": lengths is not None}
-    return Problem(step, carry, xs, args, steps=steps, stops=stops, roots=roots, is_settled=True), finish
+    options: dict[str, Any] = {"stops": stops, "is_settled": True, "ending_rows": batch[0] if batch else None}
+    return Problem(step, carry, xs, args, steps=steps, roots=roots, **options), finish
 
 
 def last_frames(stacks: Any, lengths: Tensor, start: Any) -> Any:

@@ -70,8 +70,9 @@ def _put(bound: Bound, values: Leaves) -> None:
 
 def _check_inputs_stay(bound: Bound, problem: Problem) -> None:
     changed = {private.storage_id(homes[0].tensor) for homes in bound.homes if isinstance(homes[0], InPlace)}
-    if changed and not changed.isdisjoint(map(private.storage_id, problem.xs)):
-        raise Declined("the step changes a tensor that shares its memory with xs")
+    read = [*problem.xs, *(each for each in problem.args if any(each is other for other in bound.captured))]
+    if changed and not changed.isdisjoint(map(private.storage_id, read)):
+        raise Declined("the step changes a tensor that shares its memory with xs or an argument")
 
 
 def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leaves]:

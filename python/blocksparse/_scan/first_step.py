@@ -55,7 +55,6 @@ class FirstStep:
             (init, x), running = first_inputs(problem.init, problem.xs, lengths, problem.reverse), lengths > 0
         carry, y = step.call_on_leaves(private_copies(init), private_copies(x), problem.args)
         self._carry, self._y = settled(step.carry, carry, running), step.flatten_y(y)
-        self._axes = [problem.stack_axis(index, leaf.shape) for index, leaf in enumerate(self._y)]
         if running is not None:
             check_rows(problem.y, self._y, running.shape[0])
             self._y = zeros_by_row(running, self._y)
@@ -85,7 +84,17 @@ class FirstStep:
         return self._carry if rest is None else rest[0], nesting.unflatten(ys)
 
     def _stacked(self, index: int, others: Tensor | None) -> Tensor:
-        problem, first, axis = self._problem, self._y[index], self._axes[index]
+        problem, first = self._problem, self._y[index]
+        number = problem.user_step.y_numbers.get(index)
+        if (
+            others is not None
+            and number is not None
+            and (others.is_floating_point() or not first.is_floating_point())
+        ):
+            # A carry that starts as a number may be the first `y`. It takes the form of the later ones.
+            first = torch.full_like(others.select(problem.out_dim, 0), number)
+            first = first if problem.lengths is None else zeros_by_row(problem.lengths > 0, [first])[0]
+        axis = problem.stack_axis(index, first.shape)
         if others is None:
             idle = 0 if problem.stops else problem.length - 1
             others = first.new_zeros((*first.shape[:axis], idle, *first.shape[axis:]))

@@ -72,7 +72,7 @@ class Attempt:
         loop, backend = self._loop, self._backend
         try:
             engine = checked_engine(loop.problem, backend)
-            result = self._recorded(engine) if self._recordings is None else self._kept(engine, is_short)
+            result = self._kept(engine, is_short) if self._may_keep() else self._recorded(engine)
             return result or run_loop(loop)
         except Declined as error:
             if isinstance(error, Defect) and os.environ.get("BLOCKSPARSE_STRICT"):
@@ -86,8 +86,12 @@ class Attempt:
         # Off the CPU the loop is what most steps get, and nothing to warn of.
         is_usual = engine_for("auto", _device_of(loop.problem.leaves)).backend != "native"
         if backend != "auto" or not (is_unasked or is_usual):
-            fall_back("scan", cause, "auto" if backend == "auto" else "native")
+            fall_back("scan", cause, backend)
         return result or run_loop(loop)
+
+    def _may_keep(self) -> bool:
+        """What is set on an argument is not watched."""
+        return self._recordings is not None and not any(map(vars, self._loop.problem.args))
 
     def _refuse(self, is_fault: bool) -> None:
         """A refusal leaves no trace of the steps that were run, unless they have shown an error of the loop's own."""

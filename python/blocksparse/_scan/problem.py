@@ -87,6 +87,7 @@ class Problem:
         stops: bool = False,
         roots: dict[str, Any] | None = None,
         is_settled: bool = False,
+        ending_rows: int | None = None,
     ) -> None:
         if not callable(function):
             raise ScanError(f"combine_fn must be callable, got {function!r}")
@@ -121,8 +122,12 @@ class Problem:
         self.known_y: Nesting | None = None
         # False where the answer is `init` and zeros, and there is no valid input to run the step on.
         self.takes_steps = self.length != 0
+        # How many rows there are, if they end one by one.
+        self.ending_rows = ending_rows
         if lengths is not None:
             self.takes_steps = any_row_runs(lengths, self.length)
+            self.ending_rows = lengths.shape[0]
+            self.user_step.number_shape = (lengths.shape[0],)
             check_rows(carry, self.init, lengths.shape[0], may_be_unmade=True)
             check_rows(x, self.xs, lengths.shape[0], axis=1)
 

@@ -15,6 +15,7 @@ from .backends.operator import run_as_operator
 from .backends.traced import run_traced
 from .capture.recorder import this_thread
 from .first_step import FirstStep, may_change
+from .outside_state import taken_back, warning_of_row_state
 from .plain import PlainLoop, without_steps
 from .problem import Problem
 from .recordings import Recordings
@@ -52,17 +53,21 @@ def _attempt() -> "type[Attempt]":
 
 
 def solve(
-    problem: Problem,
-    backend: str,
-    recordings: Recordings | None = None,
-    is_batching_settled: bool = False,
-    as_operator: bool = False,
+    problem: Problem, backend: str, recordings: Recordings | None = None, as_operator: bool = False
 ) -> tuple[Any, Any]:
     if not problem.takes_steps:
-        return problem.nest(*without_steps(problem))
+        return problem.nest(*taken_back(lambda: without_steps(problem), problem.roots))
     if as_operator:
         assert recordings is not None
         return _solve_as_operator(problem, backend, recordings)
+    if problem.ending_rows is not None:
+        return warning_of_row_state(lambda: _solve(problem, backend, recordings), problem)
+    return _solve(problem, backend, recordings)
+
+
+def _solve(
+    problem: Problem, backend: str, recordings: Recordings | None = None, is_batching_settled: bool = False
+) -> tuple[Any, Any]:
     # A scan inside another's step is unrolled into that recording.
     tries_engine = (
         backend not in ("torch", "traced")
@@ -77,10 +82,10 @@ def solve(
         if first.rest is None:
             return first.joined(None)
         is_batching_settled = not (batching and vmap.batches_more(problem, first.rest, *batching))
-        return first.joined(solve(first.rest, backend, recordings, is_batching_settled))
+        return first.joined(_solve(first.rest, backend, recordings, is_batching_settled))
     problem.hold_finished_rows()
     if batching:
-        return problem.nest(*vmap.run_batched(problem, *batching, lambda inner: solve(inner, backend)))
+        return problem.nest(*vmap.run_batched(problem, *batching, lambda inner: _solve(inner, backend)))
     if not tries_engine:
         return problem.nest(*(run_traced(problem) if backend == "traced" else run_loop(PlainLoop(problem))))
     return problem.nest(*_attempt()(problem, backend, recordings).run(problem.length < SHORTEST_RECORDED))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .errors import ScanError
 from .step import FlatStep, Step
-from .torch_private import has_values, is_building_graph
+from .torch_private import has_values, is_building_graph, is_plain
 from .trees import Leaves, Nesting
 
 
@@ -73,7 +73,12 @@ def any_row_runs(lengths: Any, length: int) -> bool:
         )
     if lengths.numel() == 0:
         return False
-    if torch.compiler.is_dynamo_compiling() or is_building_graph() or not has_values(lengths):
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or is_building_graph()
+        or not has_values(lengths)
+        or not is_plain(lengths)
+    ):
         return length != 0
     shortest, longest = torch.stack(lengths.aminmax()).tolist()
     if shortest < 0 or longest > length:

@@ -54,16 +54,20 @@ def _refuse_kinds(nesting: Nesting, leaves: Leaves, expected: list[Kind]) -> Non
         check_same_kind(nesting.tensor_name(index), *pair)
 
 
-def _has_numbers(y: Any) -> bool:
+def _numbers_in(y: Any) -> dict[int, Any]:
+    """Its Python numbers, by their place among the leaves that are not `None`."""
     leaves: list[Any] = []
     outline_of(y, leaves)
-    return any(isinstance(leaf, NUMBERS) for leaf in leaves)
+    present = [leaf for leaf in leaves if leaf is not None]
+    return {place: leaf for place, leaf in enumerate(present) if isinstance(leaf, NUMBERS)}
 
 
-def _with_tensors_for_numbers(y: Any, device: torch.device | None) -> Any:
+def _with_tensors_for_numbers(y: Any, shape: tuple[int, ...], device: torch.device | None) -> Any:
     leaves: list[Any] = []
     outline = outline_of(y, leaves)
-    tensors = [torch.full((), leaf, device=device) if isinstance(leaf, NUMBERS) else leaf for leaf in leaves]
+    tensors = [
+        torch.full(shape, leaf, device=device) if isinstance(leaf, NUMBERS) else leaf for leaf in leaves
+    ]
     return filled(outline, iter(tensors))
 
 
@@ -77,7 +81,9 @@ class Step:
         self.y: Nesting | None = None
         self._carry_kinds = kinds_of(carry.tensors)
         self._y_kinds: list[Kind] = []
-        self._y_has_numbers = False
+        # The Python numbers in the first `y`, and the shape of the tensor that stands for one.
+        self.y_numbers: dict[int, Any] = {}
+        self.number_shape: tuple[int, ...] = ()
         self._device = self._carry_kinds[0][2] if carry.tensors else None
         # The body of torch's own loop operators must not read the sizes kept here, which may be symbolic.
         self.is_checked = True
@@ -136,9 +142,9 @@ class Step:
 
     def flatten_y(self, tree: Any) -> Leaves:
         if self.y is None and not isinstance(tree, Tensor):
-            self._y_has_numbers = _has_numbers(tree)
-        if self._y_has_numbers:
-            tree = _with_tensors_for_numbers(tree, self._device)
+            self.y_numbers = _numbers_in(tree)
+        if self.y_numbers:
+            tree = _with_tensors_for_numbers(tree, self.number_shape, self._device)
         if self.y is None:
             self.y = Nesting("y", tree, (NoneType,))
             y, self.y.tensors = self.y.tensors, []

@@ -358,6 +358,10 @@ def constant_in_graph(function: Function) -> Function:
     return function
 
 
+def compiles_rnns() -> bool:
+    return bool(torch._dynamo.config.allow_rnn)
+
+
 def as_constant(value: Any) -> Any:
     """A number or a size that dynamo may have made symbolic. The graph then holds for this value alone."""
     if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):

@@ -71,9 +71,11 @@ def _run(cond_fn: Any, body_fn: Any, init: Any, steps: int, backend: str) -> Any
     roots = {"cond_fn": cond_fn, "body_fn": body_fn, "the numbers in carry": carry.others}
 
     def run(state: tuple[Tensor, ...], steps: int, backend: str) -> Any:
-        return solve(
-            Problem(step, state, None, steps=steps, stops=True, roots=roots, is_settled=True), backend
-        )[0]
+        rows = len(running) if has_rows else None
+        problem = Problem(
+            step, state, None, steps=steps, stops=True, roots=roots, is_settled=True, ending_rows=rows
+        )
+        return solve(problem, backend)[0]
 
     state = *carry.tensors, running
     if backend == "auto" and steps > SHORTEST_RECORDED:

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, cache_utils
 from .._attention import BlockMeans
 from ..nn._reach import Reach, Runs, merged
 from ..nn._slots import Slots
-from ._use import NAME
+from ._name import NAME
 
 
 class Loan(NamedTuple):

@@ -10,12 +10,10 @@ from torch import nn
 from .._backend import UnsupportedError, check_backend
 from .._patterns import BlockPattern2d, TopKBlocks
 from ..nn._reach import Patterns
+from ._name import NAME
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
-
-# Transformers treats a name that holds "flash", "sdpa", "flex_attention" or "/" specially.
-NAME = "blocksparse"
 
 Model = TypeVar("Model", bound=nn.Module)
 

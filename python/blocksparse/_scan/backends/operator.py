@@ -8,22 +8,26 @@ of them changes.
 # Dynamo cannot evaluate the annotations of a nested function.
 from __future__ import annotations
 
-from types import SimpleNamespace
+from collections import deque
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..capture.reach import SCALARS
+from ..capture.reach import SCALARS, own_classes, slot_names
 from ..errors import Declined
 from ..plain import PlainLoop
 from ..problem import Problem
 from ..recordings import Recordings
 from ..trees import Leaves, Nesting, filled
 
-_DEEPEST_ATTRIBUTE = 24
 _MADE_UP_STEPS = 4
+_CONSTANTS = type, torch.dtype, Enum, FunctionType, BuiltinFunctionType, MethodType
 _IDLE_FIELDS = (private.IDLE_MODULE_FIELDS - {"training"}) | private.RNN_CACHES
 
 
@@ -31,26 +35,50 @@ def _kind(shape: Any, like: Tensor) -> tuple[Any, ...]:
     return tuple([private.as_constant(size) for size in shape]), like.dtype, like.device, like.requires_grad
 
 
-def _survey(thing: Any, tensors: Leaves, depth: int = 0) -> Any:
+@private.constant_in_graph
+def _class_attributes(kind: type) -> tuple[str, ...]:
+    """The slots of its instances, and the data of the user's classes, which an instance may come to hide."""
+    data = [
+        name
+        for base in own_classes(kind)
+        for name, each in vars(base).items()
+        if not (name.startswith(("__", "_abc_")) or callable(each) or hasattr(each, "__get__"))
+    ]
+    return *slot_names(kind), *data
+
+
+def _survey(thing: Any, tensors: Leaves, unseen: list[str], owners: tuple[Any, ...] = ()) -> Any:
     """All that can be seen of an object, as constants. Its tensors are added to `tensors`."""
+
+    def each_of(things: Any, inside: tuple[Any, ...] = owners) -> tuple[Any, ...]:
+        return tuple([_survey(each, tensors, unseen, inside) for each in things])
+
+    if isinstance(thing, (np.ndarray, np.generic)):
+        unseen.append("an attribute of the step is NumPy's; make it a Python number or a tensor")
+        return None
     if isinstance(thing, Tensor):
         tensors.append(thing)
         return _kind(thing.shape, thing), tuple([private.as_constant(each) for each in thing.stride()])
     if isinstance(thing, (bool, int, float)):
         return private.as_constant(thing)
-    if depth == _DEEPEST_ATTRIBUTE or isinstance(thing, Recordings):
+    if isinstance(thing, Recordings):
         return None
-    if isinstance(thing, (tuple, list)):
-        return tuple([_survey(each, tensors, depth + 1) for each in thing])
+    if isinstance(thing, (tuple, list, set, frozenset, deque)):
+        return each_of(thing)
     if isinstance(thing, dict):
-        return tuple([(key, _survey(each, tensors, depth + 1)) for key, each in thing.items()])
-    if isinstance(thing, (torch.nn.Module, SimpleNamespace)) or (
-        not callable(thing) and hasattr(thing, "__dict__")
-    ):
-        names = [name for name in thing.__dict__ if name not in _IDLE_FIELDS]
-        return type(thing), *[(name, _survey(getattr(thing, name), tensors, depth + 1)) for name in names]
+        return tuple(thing), each_of(thing.values())
+    if isinstance(thing, partial):
+        return each_of((thing.func, thing.args, thing.keywords))
+    if type(thing) in SCALARS or isinstance(thing, _CONSTANTS):
+        return thing
+    if any(type(owner) is type(thing) and owner is thing for owner in owners):
+        return None
+    names = [name for name in getattr(thing, "__dict__", ()) if name not in _IDLE_FIELDS]
+    names += [name for name in _class_attributes(type(thing)) if name not in names]
     return (
-        thing if callable(thing) or type(thing) in SCALARS or isinstance(thing, torch.dtype) else type(thing)
+        type(thing),
+        tuple(names),
+        each_of([getattr(thing, name, None) for name in names], (*owners, thing)),
     )
 
 
@@ -79,7 +107,7 @@ def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees
     from ..prepare import cache, prepare
 
     tensors: Leaves = []
-    if _survey(step, tensors) != surveyed:
+    if _survey(step, tensors, []) != surveyed:
         raise Declined("the compiled function changes an attribute of the step before it calls the layer")
     generator, (rows, out_dim, checkpoint) = torch.Generator("cpu"), options
     init, xs, args = (_made_up(each, generator) for each in trees)
@@ -134,6 +162,11 @@ def _compiled_or_reason(*arguments: Any) -> Any:
         return f"the step fails on made-up inputs ({error})"
 
 
+@private.constant_in_graph
+def _hides_weights(step: torch.nn.Module) -> bool:
+    return not private.compiles_rnns() and any(isinstance(each, torch.nn.RNNBase) for each in step.modules())
+
+
 def _planes(tensors: Leaves) -> Leaves:
     return [plane for each in tensors for plane in ((each.real, each.imag) if each.is_complex() else (each,))]
 
@@ -144,6 +177,8 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     args = step.args or Nesting("args", (), ())
     if not all(type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()):
         return "a further argument is neither a tensor, a number nor a tuple of them"
+    if _hides_weights(step.function):
+        return "dynamo reads nn.LSTM, nn.GRU and nn.RNN only with torch._dynamo.config.allow_rnn = True"
     trees = (
         _describe(step.carry, [_kind(leaf.shape, leaf) for leaf in problem.init]),
         _describe(step.x, [_kind((_MADE_UP_STEPS, *leaf.shape[1:]), leaf) for leaf in problem.xs]),
@@ -151,7 +186,9 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     )
     rows = None if problem.lengths is None else private.as_constant(problem.lengths.shape[0])
     options = rows, problem.out_dim, problem.checkpoint
-    found = _compiled_or_reason(step.function, recordings, _survey(step.function, tensors), trees, options)
+    unseen: list[str] = []
+    surveyed = _survey(step.function, tensors, unseen)
+    found = unseen[0] if unseen else _compiled_or_reason(step.function, recordings, surveyed, trees, options)
     if isinstance(found, str):
         return found
     text, numbers, loan, sources, are_complex, axes, nones = found

@@ -54,7 +54,9 @@ def record_backward(
         if edge in destinations:
             continue
         if not isinstance(edge, tuple) or private.node_number(edge[0]) < first_node:
-            raise Declined("a gradient flows to a tensor that no operation of the step reads")
+            raise Declined(
+                "a gradient flows past the step's own operations, as when it writes to a view from outside"
+            )
         placeholder = zero_gradient(private.node_inputs(edge[0])[edge[1]], recorder.device)
         assert placeholder is not None
         destinations[edge] = recorder.add(placeholder)

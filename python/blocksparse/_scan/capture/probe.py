@@ -167,21 +167,26 @@ class Probe:
         start = 0
         while True:
             obstacle = _obstacle(earlier)
-            may_be_set_up = start == 0 and (any(earlier.changes) or not earlier.has_whole_start)
+            # A write in place is foreseen only after it has been seen, and the first step may only make the tensor.
+            may_be_set_up = (start == 0 and any(earlier.changes)) or (
+                start < 2 and not earlier.has_whole_start
+            )
             if obstacle is not None and not may_be_set_up:
                 raise Declined(obstacle)
             if self.loop.is_finished and obstacle is not None:
                 return None
             is_rehearsal = self.loop.is_finished
             later = self._rehearse(earlier, earlier.carries_need_grad()) if is_rehearsal else self.next_step()
-            if (cause := _obstacle(later)) is not None:
+            cause = _obstacle(later)
+            if cause is not None and (is_rehearsal or start or later.has_whole_start):
                 raise Declined(cause)
-            difference = obstacle or earlier.difference(later)
+            difference = obstacle or cause or earlier.difference(later)
             if difference is None:
                 break
             # `matmul` picks its operators by which operands need gradients, and `reshape` by their strides.
             may_settle = (
                 start == 0
+                or may_be_set_up
                 or earlier.carries_need_grad() != later.carries_need_grad()
                 or memory_orders(earlier.starts()) != memory_orders(later.starts())
             )

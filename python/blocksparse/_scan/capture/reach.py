@@ -131,7 +131,7 @@ def _read_defaults(function: FunctionType) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _slot_names(kind: Any) -> tuple[str, ...]:
+def slot_names(kind: Any) -> tuple[str, ...]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(
         name for base in declaring for name, each in vars(base).items() if type(each) is MemberDescriptorType
@@ -181,7 +181,7 @@ ITEMS = Access(_read_items, _set_item, "{0}[{1!r}]", _refill)
 ATTRIBUTES = Access(_read_items, _set_item, "{0}.{1}")
 CLASS_ATTRIBUTES = Access(lambda kind: dict(vars(kind)), _set_attribute, "{0}.{1}")
 SLOTS = Access(
-    lambda thing: {name: getattr(thing, name, MISSING) for name in _slot_names(thing.__class__)},
+    lambda thing: {name: getattr(thing, name, MISSING) for name in slot_names(thing.__class__)},
     _set_attribute,
     "{0}.{1}",
 )
@@ -257,7 +257,7 @@ def is_library(module: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _own_classes(kind: type) -> tuple[type, ...]:
+def own_classes(kind: type) -> tuple[type, ...]:
     """Those of its bases that are the user's. A class that `exec` made claims to be built in."""
     return tuple(
         base
@@ -393,7 +393,7 @@ class Search:
         self._push(map(sys.modules.get, mentioned.imports), origin, True)
 
     def _enter_classes(self, kind: type, is_global: bool) -> None:
-        for base in _own_classes(kind):
+        for base in own_classes(kind):
             if id(base.__mro__) not in self.found:
                 self.found[id(base.__mro__)], self.has_user_code = base, True
                 holder = self._hold(base, CLASS_ATTRIBUTES, base.__name__, is_global, follows=False)
@@ -419,7 +419,7 @@ class Search:
         kind: Any = type(thing)
         if kind in BUILT_IN_CONTAINERS:
             return
-        if _slot_names(kind):
+        if slot_names(kind):
             self._hold(thing, SLOTS, origin, is_global)
         if type(attributes := instance_dict(thing)) is dict:
             holder = self._hold(attributes, ATTRIBUTES, origin, is_global, follows=False)

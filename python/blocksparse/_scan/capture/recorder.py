@@ -200,6 +200,8 @@ class Recorder(DispatchMode):
         if facts is None and not isinstance(func, Operator):
             self.object_to(f"{func} is a higher-order operator")
             return func(*args, **(kwargs or {}))
+        if facts is None and func.namespace == "profiler":
+            return func(*args, **(kwargs or {}))
         facts = facts or facts_of(func)
         if facts.is_composite:
             # These arrive whole under `inference_mode`.

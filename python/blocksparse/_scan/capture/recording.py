@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..errors import Declined, ScanError
+from ..errors import Declined, ScanError, describe_line
 from ..step import FlatStep, memory_orders, private_copies
 from ..torch_private import Operator
 from ..trees import Leaves
@@ -18,7 +18,7 @@ from .effects import StepRecorder, overwrite
 from .functions import step_setting, watching
 from .operators import Rules, facts_of
 from .state import Changes, Place
-from .trace import Slot, Trace, slot_at
+from .trace import Number, Slot, Trace, slot_at
 
 
 class InPlace(NamedTuple):
@@ -96,7 +96,9 @@ class Recording:
         versions = private.versions(self.given)
         with step_setting(), watching(recorder, originals):
             self.new_carry, self.y = step(self.carry, self.x, args)
-        if private.versions(self.given) != versions:
+        # The carry may also be one part of a tensor that the step writes to elsewhere.
+        self._shares_start = private.versions(self.given) != versions
+        if self._shares_start and not all(map(_same_values, self.given, self.carry)):
             raise ScanError(
                 "the step modified its carry in place, by another name; write a = a + b for a += b"
             )
@@ -153,8 +155,10 @@ class Recording:
 
     @property
     def has_whole_start(self) -> bool:
-        """Whether the values from before the step still have their history."""
-        return all(each.start.requires_grad or each.edge is None for each in self.hidden)
+        """Whether the values from before the step still have their history, and later steps leave them alone."""
+        return not self._shares_start and all(
+            each.start.requires_grad or each.edge is None for each in self.hidden
+        )
 
     def check(self) -> None:
         if self.recorder.obstacle is not None:
@@ -199,10 +203,10 @@ class Recording:
             if at is not None and ours.calls[at]._replace(detail=None) == theirs.calls[at]._replace(
                 detail=None
             ):
-                return "read different values into Python"
+                return f"read different values into Python{self._line_of(at)}"
             return "run different operations"
         if repr(ours.numbers) != repr(theirs.numbers):
-            return "read or use different Python numbers as values"
+            return f"read or use different Python numbers as values{self._line_of(self._read_that_differs(other))}"
         if any(mine is not its for mine, its in zip(self.captured(), other.captured(), strict=True)):
             return "capture different tensors"
         if not self.has_homes_of(other):
@@ -224,6 +228,19 @@ class Recording:
         ):
             return "use different autograd Functions"
         return None
+
+    def _line_of(self, position: int | None) -> str:
+        line = None if position is None else self.recorder.lines.get(position)
+        return "" if line is None else f" ({describe_line(line)})"
+
+    def _read_that_differs(self, other: "Recording") -> int | None:
+        ours, theirs = self.recorder.numbers, other.recorder.numbers
+        reads = [
+            (at, call.detail)
+            for at, call in enumerate(self.recorder.calls)
+            if isinstance(call.detail, Number)
+        ]
+        return next((at for at, number in reads if ours[number.index] != theirs[number.index]), None)
 
     def _draw_orders(self) -> list[list[int]]:
         drawn = [

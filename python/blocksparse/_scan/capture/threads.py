@@ -9,7 +9,8 @@ from .reach import ATTRIBUTES, MISSING, Search, is_library, mentions, shared_gen
 from .state import Change
 
 # With these, code reaches attributes that it does not name.
-_BY_ANY_NAME = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__", "__setattr__", "attrgetter"))
+_SETS_ANY_NAME = frozenset(("setattr", "delattr", "__dict__", "__setattr__"))
+_BY_ANY_NAME = _SETS_ANY_NAME | {"getattr", "vars", "attrgetter"}
 
 
 def has_other_threads() -> bool:
@@ -37,25 +38,28 @@ class Witness:
             self._ran[frame.f_code] = frame.f_globals
 
     def blamed(self, changes: list[Change], roots: Mapping[str, Any]) -> list[Change]:
-        names: set[str] = set()
-        roots = dict(roots)
-        for code, namespace in self._ran.items():
-            module = str(namespace.get("__name__"))
-            if not module.startswith("blocksparse._scan"):
-                names |= mentions(code).names
-            if not is_library(module):
-                if mentions(code).names & _BY_ANY_NAME:
-                    return changes
-                roots |= {f"{module}.{name}": namespace.get(name) for name in mentions(code).globals}
         if not self._ran:
             return changes
-        search = Search(roots, only=names)
+        names: set[str] = set()
+        roots, by_any_name = dict(roots), False
+        for code, namespace in self._ran.items():
+            module, mentioned = str(namespace.get("__name__")), mentions(code)
+            if not module.startswith("blocksparse._scan"):
+                names |= mentioned.names
+            if not is_library(module):
+                by_any_name |= bool(mentioned.names & _BY_ANY_NAME)
+                roots |= {f"{module}.{name}": namespace.get(name) for name in mentioned.globals}
+            elif not module.startswith(("torch", "blocksparse")):
+                by_any_name |= bool(mentioned.names & _SETS_ANY_NAME)
+        search = Search(roots, only=None if by_any_name else names)
         if "random" in search.names:
-            search = Search(roots | shared_generators(), only=names)
+            search = Search(roots | shared_generators(), only=None if by_any_name else names)
         reached = {id(holder.owner) for holder in search.holders}
 
         def is_blamed(change: Change) -> bool:
             holder = change.holder
+            if by_any_name and holder.root not in shared_generators():
+                return True
             if holder.access is ATTRIBUTES:
                 return id(holder.owner) in reached and change.key in names
             return id(holder.owner) in reached or (change.key is not MISSING and change.key in names)
