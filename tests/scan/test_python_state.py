@@ -383,11 +383,12 @@ class Trainer:
 
 def test_other_threads_random_numbers_are_no_obstacle_to_a_step_that_uses_getattr():
     cell = nn.GRUCell(1, 1)
+
+    def step(h, x):
+        return cell(x, h) * getattr(cell, "gain", 1.0), None
+
     with meanwhile(random.random):
-        for _ in range(30):
-            assert explain(
-                lambda h, x: (cell(x, h) * getattr(cell, "gain", 1.0), None), torch.ones(1), torch.ones(9, 1)
-            ).native
+        assert all(explain(step, torch.ones(1), torch.ones(9, 1)).native for _ in range(30))
 
 
 @pytest.mark.parametrize("work", [random.random, np.random.rand, None])

@@ -163,7 +163,7 @@ def _compiled_or_reason(*arguments: Any) -> Any:
 
 
 @private.constant_in_graph
-def _hides_weights(step: torch.nn.Module) -> bool:
+def _hides_weights(step: Any) -> bool:
     return not private.compiles_rnns() and any(isinstance(each, torch.nn.RNNBase) for each in step.modules())
 
 
