@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from textwrap import indent
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._backend import check_backend
 from .errors import Declined
@@ -34,6 +34,11 @@ class Explanation:
     left_to_torch: tuple[str, ...] = ()
     # How many of the engine's kernels are "compiled", "interpreted", a "product", a "call_out" or "builtin".
     kernels: dict[str, int] = field(default_factory=dict, hash=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In version 0.1, `auto` took the engine wherever it could.
+        earlier = {"backend": "native" if state["native"] else "torch", "kernels": {}}
+        vars(self).update(earlier | state)
 
     def __repr__(self) -> str:
         if not self.native:
