@@ -37,7 +37,7 @@ class Explanation:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # In version 0.1, `auto` took the engine wherever it could.
-        earlier = {"backend": "native" if state["native"] else "torch", "kernels": {}}
+        earlier: dict[str, Any] = {"backend": "native" if state["native"] else "torch", "kernels": {}}
         vars(self).update(earlier | state)
 
     def __repr__(self) -> str:
