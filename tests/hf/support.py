@@ -1,6 +1,7 @@
 """Tiny models and prompts for the tests of `blocksparse.hf`."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from blocksparse import TopKBlocks
 
 transformers = pytest.importorskip("transformers")
 
+# Every test runs in full from this release on.
+IS_EARLIER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 WINDOW = Pattern.window(2, 1) | Pattern.columns(2, [0])
 TOP = TopKBlocks(2, 2, Pattern.columns(2, [0]))
 SMALL = {
@@ -39,6 +42,16 @@ PROMPTS = {
     "attention_mask": torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]),
 }
 REAL = PROMPTS["attention_mask"].bool()
+
+
+def skip_if_earlier(condition, reason):
+    if IS_EARLIER and condition:
+        pytest.skip(f"in transformers {transformers.__version__}, {reason}")
+
+
+def needs_the_interface(kind):
+    source = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    skip_if_earlier(not hasattr(source, "ALL_ATTENTION_FUNCTIONS"), f"{kind} does not use AttentionInterface")
 
 
 def eager(kind="llama", auto="AutoModelForCausalLM", sizes=SMALL, **options):

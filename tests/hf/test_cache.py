@@ -54,7 +54,8 @@ def test_keys_put_in_by_hand_are_evicted_once_a_layer_has_read_them():
 @pytest.mark.parametrize("pattern", [WINDOW, TOP])
 def test_speculative_decoding_takes_tokens_back(pattern):
     model, ids = ours(eager(), pattern), torch.arange(2, 12).repeat(3)[None]
-    options = {"max_new_tokens": 40, "do_sample": False}
+    # The prompt lookup of early 5.x releases needs an end token. This one is outside the vocabulary.
+    options = {"max_new_tokens": 40, "do_sample": False, "eos_token_id": 50}
     got = model.generate(ids, past_key_values=bs.hf.new_cache(model), prompt_lookup_num_tokens=4, **options)
     assert torch.equal(got, model.generate(ids, **options))
 

@@ -1,6 +1,8 @@
 """Masks that are not the usual closures: tensors, overlays, and those that a model computes with."""
 
 import copy
+import inspect
+import warnings
 
 import pytest
 import torch
@@ -15,6 +17,15 @@ IDS = torch.arange(2, 26)[None]
 CAUSAL = torch.ones(1, 1, 24, 24, dtype=torch.bool).tril()
 
 
+def causal_mask(model, padding=None, **overlay):
+    batch, length = IDS.shape if padding is None else padding.shape
+    takes_positions = list(inspect.signature(masking.create_causal_mask).parameters)[3] == "cache_position"
+    positions = [torch.arange(length)] if takes_positions else []
+    return masking.create_causal_mask(
+        model.config, torch.zeros(batch, length, 32), padding, *positions, None, **overlay
+    )
+
+
 def test_the_usual_masks_are_never_made(monkeypatch):
     monkeypatch.setattr(masking, "eager_mask", lambda **_: pytest.fail("a length x length mask was made"))
     for kind in ("llama", "gemma2", "llama4_text"):
@@ -25,26 +36,21 @@ def test_the_usual_masks_are_never_made(monkeypatch):
 
 
 def test_a_model_that_computes_with_its_mask_gets_eagers():
-    model, arguments = eager(), (torch.zeros(2, 5, 32), PROMPTS["attention_mask"], None)
-    expected = masking.create_causal_mask(model.config, *arguments)
+    model, padding = eager(), PROMPTS["attention_mask"]
+    expected = causal_mask(model, padding)
     for use in (
         lambda m: m + 1,
         lambda m: m[:, :, 1:],
         lambda m: torch.cat([m, m]),
         lambda m: m.to(torch.float64),
     ):
-        assert torch.equal(
-            use(masking.create_causal_mask(ours(model, WINDOW).config, *arguments)), use(expected)
-        )
+        assert torch.equal(use(causal_mask(ours(model, WINDOW), padding)), use(expected))
 
 
 def test_a_mask_changed_in_place_is_honoured():
     model = eager()
     changed = ours(model, Pattern.full(2))
-    masks = [
-        masking.create_causal_mask(each.config, torch.zeros(1, 24, 32), None, None)
-        for each in (changed, model)
-    ]
+    masks = [causal_mask(changed), causal_mask(model)]
     for mask in masks:
         mask[:, :, :6, :6] = 0
     assert_near(
@@ -126,10 +132,7 @@ def test_a_4d_mask_with_a_cache_finds_the_padding_and_the_queries(pattern, unuse
 def test_an_overlay_applies_on_top_of_the_pattern(overlay, backend):
     model, pattern = eager(), Pattern.window(2, 3, 1)
     changed = ours(model, pattern, backend)
-    mine, theirs = (
-        masking.create_causal_mask(each.config, torch.zeros(1, 24, 32), None, None, **overlay)
-        for each in (changed, model)
-    )
+    mine, theirs = causal_mask(changed, **overlay), causal_mask(model, **overlay)
     expected = model(IDS, attention_mask=additive((theirs == 0) & pattern.mask(24))).logits
     assert_near(changed(IDS, attention_mask=mine).logits, expected, 1e-5)
     assert mine.made is None
@@ -137,10 +140,18 @@ def test_an_overlay_applies_on_top_of_the_pattern(overlay, backend):
 
 def test_under_an_overlay_the_future_does_not_sway_the_choice():
     model = ours(eager(), TOP)
-    mask = masking.create_causal_mask(
-        model.config, torch.zeros(1, 24, 32), None, None, or_mask_function=lambda b, h, p, j: j == 0
-    )
+    mask = causal_mask(model, or_mask_function=lambda b, h, p, j: j == 0)
     assert_near(model(IDS, attention_mask=mask).logits, model(IDS).logits, 1e-5)
+
+
+@pytest.mark.parametrize("query", [0, 5, 22])
+def test_a_lower_triangle_warns_if_an_overlay_lets_one_query_look_ahead(query):
+    model = ours(eager(), Pattern.dense(2))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model(IDS, attention_mask=causal_mask(model, or_mask_function=lambda b, h, p, j: j == 0))
+    mask = causal_mask(model, or_mask_function=lambda b, h, p, j: (p == query) & (j == query + 1))
+    with pytest.warns(UserWarning, match="no tile above the diagonal"):
+        model(IDS, attention_mask=mask)
 
 
 @pytest.mark.parametrize("change", ["meaning", "variable", "name"])

@@ -12,6 +12,7 @@ from attention.reference import assert_near
 from blocksparse import BlockPattern2d as Pattern
 from hf.support import (
     DECODERS,
+    IS_EARLIER,
     PROMPTS,
     REAL,
     TOP,
@@ -19,7 +20,9 @@ from hf.support import (
     eager,
     generated_logits,
     llava,
+    needs_the_interface,
     ours,
+    skip_if_earlier,
     transformers,
 )
 
@@ -68,17 +71,21 @@ def test_packed_sequences_do_not_see_each_other(kind):
     assert_near(ours(model, Pattern.dense(4))(**packed).logits, model(**packed).logits, 1e-5)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("pattern", [WINDOW, TOP])
-@pytest.mark.parametrize("kind", ["llama", "mistral", "llama4_text"])
-def test_a_packed_sequence_gives_what_it_gives_alone(kind, pattern):
-    model, ids = (
-        ours(eager(kind, **{"attention_chunk_size": 9} if kind == "llama4_text" else {}), pattern),
-        torch.arange(2, 30)[None],
-    )
-    positions = torch.cat([torch.arange(5), torch.arange(23)])[None]
-    assert_near(
-        model(ids, position_ids=positions, use_cache=False).logits[:, 5:], model(ids[:, 5:]).logits, 1e-4
-    )
+@pytest.mark.parametrize(
+    ("kind", "chunk"), [("llama", None), ("mistral", None), *(("llama4_text", chunk) for chunk in (5, 9, 28))]
+)
+def test_a_packed_sequence_gives_what_it_gives_alone(kind, chunk, pattern):
+    model = ours(eager(kind, **{"attention_chunk_size": chunk} if chunk else {}), pattern)
+    ids, positions = torch.arange(2, 30)[None], torch.cat([torch.arange(5), torch.arange(23)])[None]
+    packed = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    remaps = hasattr(transformers.masking_utils, "remap_positions_for_packed_sequence")
+    if chunk == 9 and IS_EARLIER and not remaps:  # Eager attention differs too.
+        with pytest.warns(UserWarning, match="counts attention chunks from the start of a row"):
+            model(**packed)
+    else:
+        assert_near(model(**packed).logits[:, 5:], model(ids[:, 5:]).logits, 1e-4)
 
 
 @pytest.mark.parametrize("first", [0, 2])
@@ -90,9 +97,14 @@ def test_packing_that_transformers_ignores_gets_a_warning(first):
         model(PROMPTS["input_ids"], position_ids=positions)
 
 
-def test_shapes_can_be_had_on_the_meta_device():
-    model = ours(eager(), WINDOW, "auto").to("meta")
-    assert model(PROMPTS["input_ids"].to("meta")).logits.shape == (2, 5, 50)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_shapes_can_be_had_on_the_meta_device(kind):
+    model, ids = eager(kind, pad_token_id=None), PROMPTS["input_ids"].to("meta")
+    try:
+        copy.deepcopy(model).to("meta")(ids)
+    except RuntimeError as error:
+        skip_if_earlier("autocast" in str(error), f"{kind} itself fails on the meta device: {error}")
+    assert ours(model, WINDOW, "auto").to("meta")(ids).logits.shape == (2, 5, 50)
 
 
 def test_layers_outside_the_globs_keep_the_models_own_mask():
@@ -142,6 +154,7 @@ def test_a_saved_config_still_gives_its_patterns():
 
 
 def test_a_layer_that_cannot_take_the_pattern_is_named():
+    needs_the_interface("longt5")
     model = eager("longt5", "AutoModel", {"vocab_size": 50, "d_model": 16, "d_ff": 16, "num_layers": 1})
     with pytest.warns(UserWarning, match="1 of 2 .* LongT5LocalAttention"):
         bs.hf.use(model, Pattern.segments(4, 1))
@@ -182,27 +195,27 @@ def test_each_layer_gets_its_own_pattern_and_keeps_it_in_copies():
     assert torch.equal(model(ids).logits, eager()(ids).logits)
 
 
-def test_encoders_and_cross_attention_equal_eager():
+def test_an_encoder_equals_eager():
     bert = eager("bert", "AutoModel")
     assert_near(ours(bert, Pattern.full(2))(**PROMPTS)[0][REAL], bert(**PROMPTS)[0][REAL], 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_a_model_with_cross_attention_equals_eager(kind):
+    needs_the_interface(kind)
     bart_sizes = {
         f"{side}_{name}": size
         for side in ("encoder", "decoder")
         for name, size in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 16)]
     }
-    for kind, sizes in {
-        "bart": bart_sizes,
-        "t5": {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2},
-    }.items():
-        model = eager(
-            kind,
-            "AutoModelForSeq2SeqLM",
-            {"vocab_size": 50, "d_model": 16, "decoder_start_token_id": 1} | sizes,
-        )
-        inputs = PROMPTS | {"decoder_input_ids": PROMPTS["input_ids"] + 1}
-        changed = ours(model, Pattern.full(2))
-        assert_near(changed(**inputs).logits, model(**inputs).logits, 1e-5)
-        assert_near(generated_logits(changed, PROMPTS), generated_logits(model, PROMPTS), 1e-4)
+    sizes = bart_sizes if kind == "bart" else {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = eager(
+        kind, "AutoModelForSeq2SeqLM", {"vocab_size": 50, "d_model": 16, "decoder_start_token_id": 1} | sizes
+    )
+    inputs = PROMPTS | {"decoder_input_ids": PROMPTS["input_ids"] + 1}
+    changed = ours(model, Pattern.full(2))
+    assert_near(changed(**inputs).logits, model(**inputs).logits, 1e-5)
+    assert_near(generated_logits(changed, PROMPTS), generated_logits(model, PROMPTS), 1e-4)
 
 
 def test_a_model_that_builds_no_mask_equals_eager():

@@ -48,6 +48,13 @@ def attend(
     is_decoder = bool(is_causal or mask.causal)
     if queries > 1 and not mask.per_document and getattr(module, "layer_idx", None) == 0:
         _check_packing(module, mask, options.get("position_ids"))
+    if mask.has_shifted_chunks:
+        _warn_once(
+            module,
+            "chunks",
+            "this release of transformers counts attention chunks from the start of a row, so a packed sequence "
+            "differs from what it gives alone; upgrade transformers, or give each sequence its own row",
+        )
     # Queries and keys from different sequences have no tiles in common.
     if pattern is not None and (is_decoder or mask.q_offset + queries == mask.kv_offset + tokens):
         pattern = _fitted(module, pattern, mask, is_decoder, tokens, options)

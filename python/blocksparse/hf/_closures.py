@@ -36,7 +36,10 @@ def describe(**request: Any) -> Tensor:
         queries, q_offset = request["q_length"], request.get("q_offset", 0)
         device = torch.device(request.get("device", "cpu"))
     else:  # Early 5.x releases.
-        queries, q_offset, device = len(positions), int(positions[0]), positions.device
+        queries, device = len(positions), positions.device
+        q_offset = (
+            request["kv_offset"] + request["kv_length"] - queries if positions.is_meta else int(positions[0])
+        )
     shape = (request["batch_size"], 1, queries, request["kv_length"])
     mask = Mask(q_offset=q_offset, kv_offset=request.get("kv_offset", 0))
     if all(shape):
@@ -64,7 +67,11 @@ def _with_rules(mask: Mask, shape: tuple[int, ...], device: torch.device, reques
     if is_trusted and rules.is_whole:
         return read
     evaluated = masking_utils.add_offsets_to_mask_function(function, mask.q_offset, mask.kv_offset)
-    looks_ahead = rules.has_images or bool((truth & (tokens > rows[:, None])).any())
+    looks_ahead = (
+        rules.has_images
+        or bool((truth & (tokens > rows[:, None])).any())
+        or _shows_a_next_key(function, rules.queries, tokens, request)
+    )
     return (read if is_trusted else mask)._replace(function=evaluated, looks_ahead=looks_ahead)
 
 
@@ -136,7 +143,13 @@ class _Rules:
         pairs = torch.stack([self.sequences, self.chunks], dim=2).flatten(0, 1)
         ids = pairs.unique(dim=0, return_inverse=True)[1].view_as(self.chunks)
         starts = torch.searchsorted(self.sequences, self.sequences)
-        return mask._replace(document_ids=ids, per_document=True, document_starts=starts)
+        mask = mask._replace(document_ids=ids, per_document=True, document_starts=starts)
+        if self.is_remapped:
+            return mask
+        # Early 5.x releases count chunks from the start of the row.
+        starts_within = self.chunks.gather(1, (starts - 1).clamp(min=0)) == self.chunks.gather(1, starts)
+        goes_on = self.chunks > self.chunks.gather(1, starts)
+        return mask._replace(has_shifted_chunks=bool(((starts > 0) & starts_within & goes_on).any()))
 
 
 def _opened(function: Function) -> tuple[str | None, dict[str, Any]]:
@@ -155,6 +168,15 @@ def _evaluated(function: Function, rows: Tensor, request: dict[str, Any]) -> Ten
     sample |= {"mask_function": lambda batch, head, index, key: function(batch, head, rows[index], key)}
     seen: Any = masking_utils.sdpa_mask(**request | sample)
     return torch.select(seen, 1, 0)
+
+
+def _shows_a_next_key(function: Function, queries: slice, tokens: Tensor, request: dict[str, Any]) -> bool:
+    """Whether any query sees the token after it. A few sampled rows can miss an image."""
+    rows = tokens[(tokens > queries.start) & (tokens <= queries.stop)] - 1
+    if not len(rows):
+        return False
+    request = request | {"kv_length": 1, "kv_offset": 1}  # The one "key" is a distance.
+    return bool(_evaluated(lambda b, h, row, step: function(b, h, row, row + step), rows, request).any())
 
 
 def _shown(mask: Mask, rows: Tensor, tokens: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Mask(NamedTuple):
     per_document: bool = False
     # Where tiles count from something else than the first token with the query's id.
     document_starts: Tensor | None = None
+    has_shifted_chunks: bool = False  # Whether a packed sequence is cut elsewhere than it would be alone.
     function: Callable[..., Tensor] | None = None  # Of batch row, head, query index and key slot.
     looks_ahead: bool = False  # Whether `function` was seen to show a later key.
     visible: Tensor | None = None
