@@ -57,6 +57,8 @@ def test_layer(name, dtype):
 
 @pytest.mark.parametrize("name", ELEMENTWISE | REDUCTIONS)
 def test_nan_and_infinity_travel_as_in_torch(name, dtype):
+    if name in ("elu", "selu", "celu", "hardswish") and torch.__version__ < "2.12":
+        pytest.skip("torch's gradient at NaN is 1 or NaN there, by the element's place in the tensor")
     pairs = torch.tensor(list(itertools.product(SPECIAL, repeat=2)), dtype=dtype)
     if name in REDUCTIONS:
         pairs = torch.where(

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, Loop
+from blocksparse._scan import torch_private
 from blocksparse._scan.capture.recording import Recording
 from blocksparse.nn import Scan
 
@@ -50,7 +51,7 @@ def check(layer, run=None, length=9, rows=2, args=(), init=leaf):
         each for each in (init, xs, *args, *layer.parameters()) if getattr(each, "requires_grad", False)
     ]
     for each in (
-        run or layer,
+        layer if run is None else run,
         lambda init, xs, *args: python_loop(lambda h, x: layer.step(h, x, *args), init, xs),
     ):
         torch.manual_seed(1)
@@ -237,6 +238,8 @@ def test_a_function_is_not_a_step():
 
 
 def compiled(layer, backend="aot_eager", **options):
+    if torch.__version__ < "2.12":
+        pytest.skip("the layer is one operator from torch 2.12 on")
     torch.compiler.reset()
     return torch.compile(layer, fullgraph=True, backend=backend, **options)
 
@@ -337,6 +340,16 @@ def test_a_step_with_state_breaks_the_graph_and_stays_right():
     torch.compiler.reset()
     assert_same(torch.compile(layer, backend="eager")(xs[0], xs), python_loop(twin, xs[0], xs))
     assert_same(list(layer.step.buffers()), list(twin.buffers()))
+
+
+def test_an_older_torch_breaks_the_graph_and_stays_right(monkeypatch):
+    monkeypatch.setattr(torch_private, "DYNAMO_LISTS_ATTRIBUTES", False)
+    layer = Scan(Cell())
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"before torch 2\.12"):
+        check(layer, torch.compile(layer, backend="eager", fullgraph=True))
+    torch.compiler.reset()
+    check(layer, torch.compile(layer, backend="eager"))
 
 
 def test_export(monkeypatch):

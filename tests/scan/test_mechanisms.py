@@ -407,6 +407,7 @@ def scans(c, x):
 
 
 @pytest.mark.parametrize("step", [branches, lambda c, x: branches(c, x, WEIGHT), counts_up, scans])
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="these operators fail under a dispatch mode there")
 def test_torchs_own_control_flow_runs_as_the_loop(step):
     init, xs = torch.ones((), requires_grad=True), torch.linspace(-1, 1, 20)
     with pytest.warns(FallbackWarning, match="higher-order"):

@@ -46,6 +46,7 @@ _is_wrapped, _is_batched = (
 _version = attrgetter("_version")
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.12"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -73,13 +73,11 @@ def _survey(thing: Any, tensors: Leaves, unseen: list[str], owners: tuple[Any, .
         return thing
     if any(type(owner) is type(thing) and owner is thing for owner in owners):
         return None
-    names = [name for name in getattr(thing, "__dict__", ()) if name not in _IDLE_FIELDS]
-    names += [name for name in _class_attributes(type(thing)) if name not in names]
-    return (
-        type(thing),
-        tuple(names),
-        each_of([getattr(thing, name, None) for name in names], (*owners, thing)),
-    )
+    # From the dictionary, since dynamo may put no guard on hooks that are read as attributes.
+    found = {name: each for name, each in getattr(thing, "__dict__", {}).items() if name not in _IDLE_FIELDS}
+    for name in _class_attributes(type(thing)):
+        found[name] = getattr(thing, name, None)
+    return type(thing), tuple(found), each_of(found.values(), (*owners, thing))
 
 
 def _describe(nesting: Nesting, kinds: list[Any]) -> tuple[Any, ...]:
@@ -173,6 +171,8 @@ def _planes(tensors: Leaves) -> Leaves:
 
 def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any] | str:
     """The scan's result, or why it cannot be an operator."""
+    if not private.DYNAMO_LISTS_ATTRIBUTES:
+        return "before torch 2.12, dynamo cannot watch all of a module's attributes"
     step, tensors = problem.user_step, []  # type: ignore[var-annotated]
     args = step.args or Nesting("args", (), ())
     if not all(type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()):
