@@ -46,7 +46,9 @@ def test_a_model_that_adds_alibi_to_its_mask_equals_eager():
 
 @pytest.mark.parametrize("kind", PARTLY.split())
 def test_a_model_with_attention_of_its_own_warns_and_equals_eager(kind):
-    assert outcome(kind)[0] == "equal, with a warning"
+    result, note = outcome(kind)
+    skip_if_earlier("asks for indices" in note, f"{kind} leaves its choice of keys out of the mask")
+    assert result == "equal, with a warning"
 
 
 @pytest.mark.parametrize(

@@ -228,6 +228,8 @@ def test_what_cannot_be_honoured_is_refused_by_name():
     model = ours(eager(), WINDOW)
     with pytest.raises(bs.UnsupportedError, match="output_attentions"):
         model(**PROMPTS, output_attentions=True)
+    with pytest.raises(bs.UnsupportedError, match="asks for indices"):
+        model(**PROMPTS, indices=torch.zeros(2, 5, 1, dtype=torch.long))
     with pytest.raises(bs.UnsupportedError, match=r"attention_mask of shape \(2, 1, 5, 7\)"):
         model(PROMPTS["input_ids"], attention_mask=torch.zeros(2, 1, 5, 7))
     with pytest.raises(bs.UnsupportedError, match=r"torch\.export"):

@@ -22,7 +22,7 @@ _EVERYTHING = BlockPattern2d.full(64)
 # The options that `attend` honours, or that say again what the mask says.
 _KNOWN = ("scaling", "dropout", "softcap", "position_bias", "s_aux", "sinks", "sliding_window", "is_causal")
 
-# The keys that a model has chosen itself. If it also passes a mask, that holds the same choice.
+# The keys that a model has chosen itself. We honour them only through a mask that holds the same choice.
 _CHOICES = ("indices", "block_indices")
 
 
@@ -123,8 +123,10 @@ def _unsupported(module: nn.Module, cause: str) -> UnsupportedError:
 
 
 def _check(module: nn.Module, query: Tensor, mask: object, options: dict[str, Any]) -> None:
-    choices = _CHOICES if mask is None else ()
-    for name in ("output_attentions", "head_mask", *choices, *_own_options(type(module).__module__)):
+    source = type(module).__module__
+    # Earlier 5.x releases put the choice into the mask only for eager attention and SDPA.
+    is_in_mask = mask is not None and hasattr(sys.modules.get(source), "build_attention_mask_from_topk")
+    for name in ("output_attentions", "head_mask", *(() if is_in_mask else _CHOICES), *_own_options(source)):
         if options.get(name) is not None and options[name] is not False:
             raise _unsupported(module, f"asks for {name}={options[name]!r:.40}")
     if not hasattr(module, "_blocksparse"):
