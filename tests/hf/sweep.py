@@ -137,7 +137,7 @@ def compare_generation(eager, ours):
         for each in getattr(cache, "self_attention_cache", cache).layers
         if hasattr(each, "_slots")
     ]
-    return "evicts" if any(each.has_dropped for each in slots) else "generates"
+    return "evicts" if any(each.has_dropped() for each in slots) else "generates"
 
 
 @torch.no_grad()

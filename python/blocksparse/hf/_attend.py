@@ -72,8 +72,8 @@ def attend(
     origins = [0] if mask.origins is None else mask.origins.tolist()
     held: Runs = ()
     if loan is not None:
-        if loan.slots.has_dropped:
-            held = loan.slots.held
+        if loan.slots.has_dropped():
+            held = loan.slots.held()
             mask, bias = _in_slots(mask, bias, loan, query.device)
         if loan.layer.note_reader(module, reach, origins) and held:
             _check_held(module, Reach(pattern, mask.window), origins, mask.q_offset, held)

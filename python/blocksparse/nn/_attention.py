@@ -152,7 +152,7 @@ class BlockSparseAttention(nn.Module):
         slots, documents, starts = cache._extended(new), cache._documents, None
         if cache._reach is not None and self.per_document and document_ids is not None:
             documents, starts = cache._with_documents(document_ids, start)
-        if slots.has_dropped and isinstance(bias, Tensor) and bias.shape[-1:] not in ((), (1,)):
+        if slots.has_dropped() and isinstance(bias, Tensor) and bias.shape[-1:] not in ((), (1,)):
             if bias.shape[-1] != slots.length:
                 raise ValueError(
                     f"bias has shape {tuple(bias.shape)}; it must cover all {slots.length} tokens so far"
@@ -161,7 +161,7 @@ class BlockSparseAttention(nn.Module):
         means = None
         if isinstance(self.pattern, TopKBlocks) and not torch.compiler.is_compiling():
             means = cache._means
-        pattern = PatternWith(self.pattern, slots.held if slots.has_dropped else (), starts, means)
+        pattern = PatternWith(self.pattern, slots.held() if slots.has_dropped() else (), starts, means)
         per_key = {name: slots.view(name)[:, 0, :, 0] for name in slots.stores if name not in ("k", "v")}
         result = self._joined(attend(slots.view("k"), slots.view("v"), pattern, bias=bias, **per_key))
         cache._owner, cache._slots, cache._offset, cache._documents = id(self), slots, start, documents

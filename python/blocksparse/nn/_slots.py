@@ -21,15 +21,13 @@ class Slots(NamedTuple):
     kept_count: int = 0
     swept: int = 0
 
-    @property
+    # Not properties, which dynamo cannot read from a named tuple in torch 2.10.
     def used(self) -> int:
         return self.kept_count + self.length - self.swept
 
-    @property
     def has_dropped(self) -> bool:
         return self.kept_count < self.swept
 
-    @property
     def held(self) -> Runs:
         if self.kept and self.kept[-1][1] == self.swept:
             return (*self.kept[:-1], (self.kept[-1][0], self.length))
@@ -40,14 +38,14 @@ class Slots(NamedTuple):
         return sum(store.nbytes for store in self.stores.values())
 
     def view(self, name: str) -> Tensor:
-        return self.stores[name][:, :, : self.used]
+        return self.stores[name][:, :, : self.used()]
 
     def tokens(self, device: torch.device) -> Tensor:
         """The number of the token in each slot."""
-        return _listed(self.held).to(device)
+        return _listed(self.held()).to(device)
 
     def holds(self, runs: Runs) -> bool:
-        return common(runs, self.held) == runs
+        return common(runs, self.held()) == runs
 
     def extended(self, new: dict[str, Tensor]) -> Self:
         if self.length:
@@ -57,7 +55,7 @@ class Slots(NamedTuple):
         return self._replace(stores=stores, length=self.length + new["k"].shape[2])
 
     def _appended(self, store: Tensor, new: Tensor) -> Tensor:
-        start, end = self.used, self.used + new.shape[2]
+        start, end = self.used(), self.used() + new.shape[2]
         # Autograd needs the keys of earlier calls unchanged.
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return torch.cat([store[:, :, :start], new], dim=2)
@@ -74,10 +72,10 @@ class Slots(NamedTuple):
 
     def keeping(self, runs: Runs) -> Self:
         """Without the tokens outside `runs`."""
-        held = self.held
+        held = self.held()
         kept, stores = common(held, runs), self.stores
         size = count(kept)
-        if size < self.used:
+        if size < self.used():
             slots = torch.searchsorted(_listed(held), _listed(kept)).to(stores["k"].device)
             # A steady stream keeps its capacity, and a long prompt gives it back.
             capacity = stores["k"].shape[2]
