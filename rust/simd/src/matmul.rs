@@ -242,9 +242,11 @@ fn multiply_panels<T: Real, S: Simd>(
     let mut copy = None;
     let mut row = 0;
     while row < a.rows {
-        // Seven to nine rows make two tiles of about equal height, since a short tile is slow.
+        // A short tile is slow, so seven to nine rows make two of about equal height. Where the registers allow,
+        // a product of seven or eight is one tile, which reads `b` from L2 once and not twice.
         let height = match a.rows - row {
             left @ ..=TILE_ROWS => left,
+            left @ (7 | 8) if row == 0 && left * PANEL_VECTORS <= most_sums::<T, S>() => left,
             7 | 8 => 4,
             9 => 5,
             _ => TILE_ROWS,
@@ -269,6 +271,8 @@ fn multiply_panels<T: Real, S: Simd>(
             3 => multiply_rows::<T, S, 3>(&a, &b, c, write, ahead),
             4 => multiply_rows::<T, S, 4>(&a, &b, c, write, ahead),
             5 => multiply_rows::<T, S, 5>(&a, &b, c, write, ahead),
+            7 => multiply_rows::<T, S, 7>(&a, &b, c, write, ahead),
+            8 => multiply_rows::<T, S, 8>(&a, &b, c, write, ahead),
             _ => multiply_rows::<T, S, TILE_ROWS>(&a, &b, c, write, ahead),
         }
         row += height;

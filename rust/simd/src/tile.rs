@@ -9,7 +9,7 @@ use crate::{Matrix, PANEL_VECTORS, Panels, Real, Vector, lanes, load, splat};
 /// Each step broadcasts `M` elements of `a`, loads `N` vectors of `b` and does `M * N` fused multiply-adds.
 /// Two FMA units with a latency of four need eight independent sums, and sixteen registers leave room for twelve,
 /// so the shapes that run at peak are 6 x 2 and 3 x 4; 4 x 2, 2 x 4 and 1 x 8 just hide the latency.
-/// With 32 registers, 6 x 4 and 4 x 4 are a quarter faster than any tile of two vectors, which loads too much.
+/// With 32 registers, 6 x 4 and 4 x 4 are a quarter faster than 6 x 2, which loads too much.
 #[inline(always)]
 pub fn accumulate_tile<T: Real, S: Simd, const M: usize, const N: usize>(
     sums: [[Vector<T, S>; N]; M],

@@ -4,7 +4,7 @@ A tensor that took another's place becomes a hidden carry. Any other change mean
 """
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import is_
 from types import MethodType, SimpleNamespace
@@ -18,6 +18,7 @@ from .. import torch_private as private
 from .reach import (
     ATTRIBUTES,
     BUILT_IN_CONTAINERS,
+    CLASS_ATTRIBUTES,
     GLOBALS,
     ITEMS,
     MISSING,
@@ -152,17 +153,24 @@ class Snapshot:
     def __init__(self, holders: list[Holder], search: Search | None = None) -> None:
         self.holders, self.search = holders, search
         # Dictionaries are most of them, and are compared all at once.
-        plain = [holder for holder in holders if holder.access is ATTRIBUTES or holder.access is ITEMS]
-        self._others = [
-            each for each in holders if each.access is not ATTRIBUTES and each.access is not ITEMS
-        ]
-        self._dictionaries = [holder.owner for holder in plain]
-        self._sizes = [len(holder.contents) for holder in plain]
-        filled = [holder for holder in plain if holder.contents]
-        # Views of the keys and of the values, which follow their dictionaries, and what they showed.
-        self._views = [each.owner for each in filled] + [dict.values(each.owner) for each in filled]
-        self._values = [value for each in filled for value in each.contents.values()]
-        self._shown = [key for each in filled for key in each.contents] + self._values
+        self._others: list[Holder] = []
+        self._dictionaries: list[Mapping[Any, Any]] = []
+        self._sizes: list[int] = []
+        # Views of keys and of values, which follow their dictionaries, and what they showed.
+        self._views: list[Iterable[Any]] = []
+        self._shown: list[Any] = []
+        for holder in holders:
+            owner, access, contents = holder[:3]
+            if access is CLASS_ATTRIBUTES:
+                owner = vars(owner)
+            elif access is not ATTRIBUTES and access is not ITEMS:
+                self._others.append(holder)
+                continue
+            self._dictionaries.append(owner)
+            self._sizes.append(len(contents))
+            if contents:
+                self._views += owner, dict.values(owner) if isinstance(owner, dict) else owner.values()
+                self._shown += chain(contents, contents.values())
 
     @staticmethod
     def around(roots: Mapping[str, Any]) -> "Snapshot":
@@ -203,9 +211,8 @@ class Snapshot:
     def tensor_ids(self) -> set[int]:
         """Of the tensors that the holders hold, also inside tuples."""
         found: set[int] = set()
-        values: list[Any] = [self._values]
-        values += [
-            each.contents.values() if type(each.contents) is dict else each.contents for each in self._others
+        values = [
+            each.contents.values() if type(each.contents) is dict else each.contents for each in self.holders
         ]
         for group in values:
             for value in group:
