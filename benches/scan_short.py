@@ -65,6 +65,13 @@ def compare(label, step, init, xs, ours, targets, peer=python_loop, most=300):
     report(f"{label} train", race(trains, seconds=0.2, most=most), target=targets[1])
 
 
+@torch.inference_mode()
+def in_inference_mode(label, step, init, xs):
+    init, xs = init.clone(), xs.clone()
+    runs = {"ours": lambda: scan(step, init, xs), "python_loop": lambda: python_loop(step, init, xs)}
+    report(f"{label} inference", race(runs, seconds=0.2, most=300))
+
+
 def torch_backend(step, init, xs):
     return scan(step, init, xs, backend="torch")
 
@@ -78,6 +85,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     gru, decay, image = Recurrent(nn.GRUCell(32, 64)), Decay(), torch.zeros(8, 64, 16, 16)
     compare("GRU, 8 steps", gru, torch.zeros(4, 64), torch.randn(8, 4, 32), scan, (0.85, 0.85))
+    in_inference_mode("GRU, 8 steps", gru, torch.zeros(4, 64), torch.randn(8, 4, 32))
     for length in (2, 4, 16, 24, 32, 48, 64, 256):
         compare(
             f"GRU, {length} steps",

@@ -47,12 +47,12 @@ def python_while(cond_fn, body_fn, carry):
     return carry
 
 
-def training(name, is_ours):
+def training(name, is_ours, steps=STEPS):
     """A call that gives the results and the gradients. Each contender has its own copy of the model."""
     torch.manual_seed(0)
     if name == "sinkhorn":
         return sinkhorn(is_ours)
-    model = MAKERS[name][1](STEPS)
+    model = MAKERS[name][1](steps)
     neurons = [each for part in model.parts if isinstance(part, torch.nn.Module) for each in part.modules()]
 
     def call():
@@ -86,14 +86,16 @@ def sinkhorn(is_ours):
     return call
 
 
-def compare(name, target):
-    calls, firsts = {"ours": training(name, True), "loop": training(name, False)}, []
+def compare(name, target, steps=STEPS):
+    calls, firsts = {"ours": training(name, True, steps), "loop": training(name, False, steps)}, []
     for call in calls.values():
         torch.manual_seed(1)
         # In float32 a sample or a spike may fall the other way sooner or later. The tests compare all, in float64.
         firsts.append([leaf[:8].float() for leaf in call()[0]])
     check_agreement(name, *firsts, tolerance=3e-2 if "autocast" in name else 1e-3)
-    return report(name, race(calls, seconds=0.2), target=target)
+    return report(
+        name if steps == STEPS else f"{name}, {steps} steps", race(calls, seconds=0.2), target=target
+    )
 
 
 if __name__ == "__main__":
@@ -101,3 +103,6 @@ if __name__ == "__main__":
         mean = statistics.geometric_mean([compare(name, target) for name in names.split()])
         if mean_target:
             print(f"geometric mean: {mean:.1f}x (target {mean_target}x)")
+    if not sys.argv[1:]:
+        # So light a step spends most of a short call on being recorded.
+        compare("complex_lru", 20, steps=1000)

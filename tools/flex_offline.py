@@ -1,6 +1,6 @@
 """Compiles attention's flex route for named GPUs on a machine without one, and checks its shared memory.
 
-    python tools/flex_offline.py                                  # the README's example
+    python tools/flex_offline.py                                  # heads of 64, a window and a sink
     python tools/flex_offline.py --gpus 89 --dtypes float32 --widths 128 --all-options
 
 The call is traced on the CPU, its graphs are relabelled as CUDA graphs, inductor writes their kernels against

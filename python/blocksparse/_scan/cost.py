@@ -46,7 +46,7 @@ def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
 def _saving(bound: Bound) -> float:
     """What the engine saves at each step."""
     step, trace = bound.step, bound.step.trace
-    known = _savings.setdefault(step, {})
+    known = _savings.get(step) or _savings.setdefault(step, {})
     if bound.engine.name not in known:
         loop = _STEP + _in_torch(trace, trace.calls) + _NODE * len(trace.node_calls)
         left = [trace.calls[position] for position in list(step.lowered.call_outs)]

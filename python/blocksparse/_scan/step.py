@@ -107,12 +107,16 @@ class Step:
         # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
         function, more = self.function, () if self.args is None else self.args.unflatten(args)
         (state,), (kind,), (y_kind,) = carry, self._carry_kinds, self._y_kinds
-        count = version_reader()
+        count, x_version = version_reader(), None
         for (sample,) in slices:
-            before = count(state), count(sample)
+            if x_version is None:
+                # The slices are views of one tensor, and share its count.
+                x_version = count(sample)
+            before = count(state)
             result = function(state, sample, *more)
-            if (count(state), count(sample)) != before or type(result) is not tuple or len(result) != 2:
-                self._check_call([state], [sample], list(before), result)
+            is_pair = type(result) is tuple and len(result) == 2
+            if not is_pair or count(state) != before or count(sample) != x_version:
+                self._check_call([state], [sample], [before, x_version], result)
             state, output = result
             if type(state) is not Tensor or (state.shape, state.dtype, state.device) != kind:
                 _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)

@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import attrgetter
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -43,7 +42,6 @@ _is_wrapped, _is_batched = (
     torch._C._functorch.is_functorch_wrapped_tensor,
     torch._C._functorch.is_legacy_batchedtensor,
 )
-_version = attrgetter("_version")
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.12"
@@ -168,8 +166,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 def version(tensor: Tensor) -> int:
     """A number that grows with each change in place. Inference tensors do not count theirs."""
+    # The error costs as much as a small step, but a tensor whose `.data` was replaced shows it in no other way.
     try:
-        return tensor._version
+        return 0 if tensor.is_inference() else tensor._version
     except RuntimeError:
         return 0
 
@@ -181,12 +180,7 @@ def version_reader() -> Callable[[Tensor], int]:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Dynamo has none to give."""
-    if torch.compiler.is_dynamo_compiling():
-        return []
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:
-        return list(map(version, tensors))
+    return [] if torch.compiler.is_dynamo_compiling() else list(map(version, tensors))
 
 
 def unchanged(tensor: Tensor, since: int) -> Tensor:
