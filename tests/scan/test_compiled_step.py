@@ -136,6 +136,14 @@ def test_the_benchmark_steps_are_compiled(monkeypatch):
         assert plan.kernels["compiled"] and not plan.kernels.get("interpreted") and not plan.left_to_torch
 
 
+@torch.no_grad()
+def test_auto_counts_the_copy_of_a_table_and_the_few_rows_that_are_read():
+    table = nn.Embedding(20_000, 64)
+    for length, chosen in (32, "torch"), (1000, "native"):
+        tokens = torch.randint(20_000, (length, 4))
+        assert explain(lambda h, x: ((h + table(x)).tanh(), h), torch.zeros(4, 64), tokens).backend == chosen
+
+
 def test_auto_takes_the_loop_where_that_is_faster():
     cell, gates = nn.GRUCell(32, 64), nn.Conv2d(64, 64, 3, padding=1)
 

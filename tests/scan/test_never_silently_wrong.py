@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from blocksparse import UnsupportedError, scan
+from blocksparse import UnsupportedError, explain, scan
 from blocksparse._scan import prepare
 from blocksparse._scan.compiled import CompiledStep
 
@@ -128,6 +128,20 @@ def test_inference_mode_runs_natively():
 
     with torch.inference_mode():
         assert_equals_loop(step, torch.zeros(2, 4), torch.randn(20, 2, 3))
+
+
+def test_inference_mode_records_the_operators_that_the_loop_runs():
+    def step(h, x):
+        return h + F.dropout(x, 0.3), h
+
+    found = []
+    with torch.inference_mode():
+        init, xs = torch.zeros(2, 4), torch.randn(20, 2, 4)
+        for run in python_loop, lambda *arguments: scan(*arguments, backend="native"):
+            torch.manual_seed(1)
+            found.append(run(step, init, xs)[1])
+        assert not explain(step, init, xs).left_to_torch
+    assert torch.equal(*found)
 
 
 @pytest.mark.parametrize("spike", [torch.tanh, threshold_with(torch.sigmoid)])

@@ -23,10 +23,15 @@ _BACKWARD = 2.5
 # For each call: running a bound step, the same with its backward, a recording, and each operator that it records.
 _RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6, 25e-6
 
+# An engine copies the captured tensors at each call, also a table of which the step reads a row.
+_CAPTURED_BYTE = 1e-10
+
 # The position of the right-hand matrix.
 _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "baddbmm": 2}
+# These read only as many elements as they give.
+_LOOK_UPS = frozenset(("embedding", "gather", "index", "index_select", "take"))
 
-_savings: WeakKeyDictionary[CompiledStep, dict[str, float]] = WeakKeyDictionary()
+_savings: WeakKeyDictionary[CompiledStep, dict[str, tuple[float, float]]] = WeakKeyDictionary()
 
 
 def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
@@ -35,16 +40,18 @@ def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
         if call.operator.is_view:
             total += _VIEW
             continue
-        sizes = [trace.type(slot).numel() for slot in [*call.operands(), *filter(None, call.results)]]
+        name = private.operator_name(call.operator)
+        operands = () if name in _LOOK_UPS else call.operands()
+        sizes = [trace.type(slot).numel() for slot in [*operands, *filter(None, call.results)]]
         products = multiplications(trace, call)
-        if (right := _PRODUCTS.get(private.operator_name(call.operator))) is not None:
+        if (right := _PRODUCTS.get(name)) is not None:
             products = sizes[-1] * trace.type(call.args[right]).shape[-2]
         total += _OPERATOR + _ELEMENT * max(sizes, default=0) + _MULTIPLICATION * products
     return total
 
 
-def _saving(bound: Bound) -> float:
-    """What the engine saves at each step."""
+def _saving_and_copying(bound: Bound) -> tuple[float, float]:
+    """What the engine saves at each step, and what it spends on the captured tensors in each pass."""
     step, trace = bound.step, bound.step.trace
     known = _savings.get(step) or _savings.setdefault(step, {})
     if bound.engine.name not in known:
@@ -52,15 +59,16 @@ def _saving(bound: Bound) -> float:
         left = [trace.calls[position] for position in list(step.lowered.call_outs)]
         own = bound.engine.step_seconds(step.forward) * (1 + _BACKWARD * bool(trace.seeds))
         engine = own + _in_torch(trace, left) + _CALL_OUT * len(left) + _DRAW * len(step.lowered.draws)
-        known[bound.engine.name] = loop - engine
+        captured = sum(each.numel() * each.dtype.itemsize for each in map(trace.type, trace.captured))
+        known[bound.engine.name] = loop - engine, _CAPTURED_BYTE * captured
     return known[bound.engine.name]
 
 
 def break_even(bound: Bound, records: bool) -> float:
     """The length at which both take the same time. `records` is whether each call must record the step again."""
-    trace, saving = bound.step.trace, _saving(bound)
+    trace, (saving, copying) = bound.step.trace, _saving_and_copying(bound)
     fixed = _RUN_AND_BACKWARD if trace.seeds else _RUN
-    fixed += bound.engine.call_seconds * (1 + bool(trace.seeds))
+    fixed += (bound.engine.call_seconds + copying) * (1 + bool(trace.seeds))
     if records:
         fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls
     if records and not bound.is_known:

@@ -220,6 +220,11 @@ def is_only_composite(operator: Operator) -> bool:
     return composite and not own
 
 
+def call_composite(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """As eager mode does. `decompose` prefers torch's definitions in Python, which run other operators."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def operator_name(operator: Operator) -> str:
     """`add_` for `aten.add_.Tensor`. Operators outside aten keep their namespace."""
     return str(operator._schema.name).removeprefix("aten::")

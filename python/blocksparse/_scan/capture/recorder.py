@@ -206,7 +206,7 @@ class Recorder(DispatchMode):
         if facts.is_composite:
             # These arrive whole under `inference_mode`.
             with self:
-                return func.decompose(*args, **(kwargs or {}))
+                return private.call_composite(func, args, kwargs or {})
         with private.without_torch_functions():
             if func is _DETACH:
                 # Autograd detaches what it saves. Recording that only when it is used keeps steps alike with and
