@@ -144,6 +144,16 @@ def test_auto_counts_the_copy_of_a_table_and_the_few_rows_that_are_read():
         assert explain(lambda h, x: ((h + table(x)).tanh(), h), torch.zeros(4, 64), tokens).backend == chosen
 
 
+def test_auto_counts_the_objects_that_each_recording_would_search():
+    def chosen(count):
+        settings = [{"rate": 0.5} for _ in range(count)]
+        return explain(
+            lambda h, x: (h * settings[0]["rate"] + x, h), torch.zeros(4), torch.ones(200, 4)
+        ).backend
+
+    assert (chosen(1), chosen(1000)) == ("native", "torch")
+
+
 def test_auto_takes_the_loop_where_that_is_faster():
     cell, gates = nn.GRUCell(32, 64), nn.Conv2d(64, 64, 3, padding=1)
 

@@ -23,6 +23,8 @@ _BACKWARD = 2.5
 # For each call: running a bound step, the same with its backward, a recording, and each operator that it records.
 _RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6, 25e-6
 
+# Finding one of the Python objects that the step can reach, and comparing it.
+_WATCHED_OBJECT = 8e-6
 # An engine copies the captured tensors at each call, also a table of which the step reads a row.
 _CAPTURED_BYTE = 1e-10
 
@@ -70,7 +72,7 @@ def break_even(bound: Bound, records: bool) -> float:
     fixed = _RUN_AND_BACKWARD if trace.seeds else _RUN
     fixed += (bound.engine.call_seconds + copying) * (1 + bool(trace.seeds))
     if records:
-        fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls
+        fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls + _WATCHED_OBJECT * bound.watched
     if records and not bound.is_known:
-        fixed += _RECORDING + _RECORDED_OPERATOR * len(trace.calls)
+        fixed += _RECORDING + _RECORDED_OPERATOR * len(trace.calls) + _WATCHED_OBJECT * bound.watched
     return fixed / saving if saving > 0 else math.inf

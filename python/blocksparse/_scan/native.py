@@ -1,5 +1,6 @@
 """One attempt to hand a plain loop to an engine. It loads with its first use, to keep the package's import quick."""
 
+import math
 import os
 from collections.abc import Hashable
 from functools import cache
@@ -22,8 +23,10 @@ from .recordings import Recordings, setting_of
 from .run.engine import Engine
 from .trees import Leaves
 
-# From this length on, a recording costs too little to be worth avoiding.
-_ALWAYS_RECORDED = 256
+# Steps are told apart only roughly, so what was learnt of one decides for no longer a scan than this.
+_ALWAYS_RECORDED = 4096
+# The same, for a step that the engine never makes faster. Such a step is slow, and hides the time of a recording.
+_SLOW_STEP_RECORDED = 256
 
 # By step and shapes: the length below which recording it was found not to pay.
 _break_evens: Cache[float] = Cache(256)
@@ -124,7 +127,8 @@ class Attempt:
             return None
         bound = self._prepare(engine)
         if bound is not None:
-            _break_evens.put(key, break_even(bound, records=True))
+            shortest = break_even(bound, records=True)
+            _break_evens.put(key, _SLOW_STEP_RECORDED if math.isinf(shortest) else shortest)
         return self._run_if_it_pays(bound, records=True)
 
     def _kept(self, engine: Engine, is_short: bool) -> tuple[Leaves, Leaves] | None:

@@ -42,6 +42,8 @@ class Bound(NamedTuple):
     needs_grad: list[bool]
     # Whether its first recording is all that a later call will need.
     is_known: bool
+    # How many of Python's objects a recording searches and compares.
+    watched: int
 
     def given(self, carries: Leaves, captured: Leaves) -> "Bound":
         return Bound(carries, captured, *self[2:])
@@ -101,7 +103,7 @@ def _stands_for_all(first: Recording, capture: Capture) -> bool:
     )
 
 
-def _bound(step: CompiledStep, engine: Engine, capture: Capture, is_known: bool) -> Bound:
+def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, is_known: bool) -> Bound:
     first, typical = capture.first, capture.typical
     return Bound(
         step=step,
@@ -115,10 +117,11 @@ def _bound(step: CompiledStep, engine: Engine, capture: Capture, is_known: bool)
         lines=typical.recorder.lines,
         needs_grad=typical.carries_need_grad(),
         is_known=is_known,
+        watched=len(probe.snapshot.holders),
     )
 
 
-def _recognised(first: Recording, key: Hashable, engine: Engine) -> Bound | None:
+def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -> Bound | None:
     known = cache.get(key)
     if not isinstance(known, _Known) or engine.name not in known.step.forward.verified:
         return None
@@ -128,7 +131,7 @@ def _recognised(first: Recording, key: Hashable, engine: Engine) -> Bound | None
             return None
         numbers = known.numbers
     first.check()
-    bound = _bound(known.step, engine, Capture(0, first, first, first, None), is_known=True)
+    bound = _bound(known.step, engine, probe, Capture(0, first, first, first, None), is_known=True)
     return bound._replace(constants=bound.constants._replace(numbers=numbers), needs_grad=known.needs_grad)
 
 
@@ -147,14 +150,14 @@ def prepare(probe: Probe, engine: Engine) -> Bound | None:
     """It advances the probe's loop by a few steps. `None` if that leaves nothing to compile."""
     problem, first = probe.loop.problem, probe.next_step()
     key = _first_key(first, problem)
-    if key is not None and (bound := _recognised(first, key, engine)) is not None:
+    if key is not None and (bound := _recognised(probe, first, key, engine)) is not None:
         return bound
     capture = probe.capture(first)
     if capture is None:
         return None
     is_known = key is not None and _stands_for_all(first, capture)
     try:
-        bound = _bound(_compiled(capture.typical, problem), engine, capture, is_known)
+        bound = _bound(_compiled(capture.typical, problem), engine, probe, capture, is_known)
         _verify(bound, capture.last)
     except Declined as refusal:
         raise refusal.located(capture.typical.recorder.lines) from refusal.__cause__

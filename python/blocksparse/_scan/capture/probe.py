@@ -77,7 +77,7 @@ class Probe:
         recording, is_current = self._record(step, inputs)
         self._recordings.append(recording)
         if not is_current:
-            self.snapshot = Snapshot.around(self._roots)
+            self.snapshot = self.snapshot.after_swaps() or Snapshot.around(self._roots)
         return recording
 
     def watch_effects(self, work: Callable[[], object]) -> None:

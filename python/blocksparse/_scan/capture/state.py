@@ -184,6 +184,26 @@ class Snapshot:
             and all(map(_is_as_it_was, self._others))
         )
 
+    def after_swaps(self) -> "Snapshot | None":
+        """A current one without a search, if nothing has changed but that bare tensors took the places of others."""
+        holders = []
+        for holder in self.holders:
+            if _is_as_it_was(holder):
+                holders.append(holder)
+                continue
+            old, new = holder.contents, holder.access.read(holder.owner)
+            if type(new) is not dict or list(new) != list(old):
+                return None
+            holder = holder._replace(contents=new)
+            holders.append(holder)
+            for key, value in new.items():
+                if value is old[key]:
+                    continue
+                if type(value) is not Tensor or type(old[key]) is not Tensor or vars(value):
+                    return None
+                holders.append(Holder(vars(value), ATTRIBUTES, {}, (holder, key), holder.is_global))
+        return Snapshot(holders, self.search)
+
     def changes(self) -> Changes:
         found = Changes([], [])
         for holder in self.holders:
