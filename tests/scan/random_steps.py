@@ -345,12 +345,16 @@ def check_effects(seed):
     assert_same(found[1][1:], found[0][1:], step.tolerance)
 
 
+# The limits that docs/scan.md states.
+REFUSALS = "branches on", "read different values", "laid out", "needs a gradient only after"
+
+
 def _natively_if_it_can(run):
     """A refusal must have left everything as it was."""
     try:
         return run("native")
     except UnsupportedError as refusal:
-        if not any(cause in str(refusal) for cause in ("branches on", "read different values", "laid out")):
+        if not any(cause in str(refusal) for cause in REFUSALS):
             raise
     return run("torch")
 

@@ -420,3 +420,20 @@ def test_torchs_own_control_flow_runs_as_the_loop(step):
 
 
 WEIGHT = torch.tensor(2.0, requires_grad=True)
+
+
+def test_a_buffer_that_gradients_reach_late_runs_as_the_loop():
+    init, xs = [torch.zeros(3, dtype=torch.float64)] * 3, leaf(300, 3)
+
+    def run(scanner):
+        total = torch.zeros(3, dtype=torch.float64)
+
+        def delay(line, x):
+            total.add_(line[-1])
+            return [x * 2, line[0] * 2, line[1] * 2], None
+
+        scanner(delay, init, xs)
+        return total, gradients(total, [xs])
+
+    with pytest.warns(FallbackWarning, match="needs a gradient only after the first steps"):
+        assert_same(run(scan), run(python_loop))
