@@ -12,10 +12,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from blocksparse import FallbackWarning, Loop, UnsupportedError, scan
+from blocksparse._scan.capture.recorder import Recorder
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -225,6 +227,15 @@ def test_eight_threads_at_once_repeat_the_result_exactly():
     expected = train_once()
     with ThreadPoolExecutor(8) as pool:
         assert all(torch.equal(each, expected) for each in pool.map(train_once, range(64)))
+
+
+def test_recordings_that_overlap_leave_torch_compile_on():
+    first, second = Recorder([]), Recorder([])
+    with ThreadPoolExecutor(1) as other:
+        with first:
+            other.submit(second.__enter__).result()
+        other.submit(second.__exit__, None, None, None).result()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_the_thread_count_may_change():

@@ -1,11 +1,13 @@
 """Every use that scan makes of torch's private API, so that a new torch release has one file to break."""
 
 import contextlib
+import os
 import sys
+import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -48,13 +50,34 @@ DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.12"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that does not import dynamo, which takes over a second."""
+    """A dispatch mode that does not import dynamo, which takes over a second, and that threads may use at once.
+
+    Torch has flags for the whole process that say a mode is active, and each mode puts back what it found. Threads
+    that overlap would leave them set, and `torch.compile` turned off. So all instances save them on the same stacks.
+    """
 
     supports_higher_order_operators = True
+    _saved_flags: ClassVar[dict[str, Any]] = vars(_python_dispatch.TorchDispatchMode())
+    _lock = threading.RLock()
+
+    def __init__(self) -> None:
+        vars(self).update(self._saved_flags)
+
+    def __enter__(self) -> Any:
+        with self._lock:
+            return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            super().__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: setattr(DispatchMode, "_lock", threading.RLock()))
 
 
 def pytree_node(kind: type) -> Any:
