@@ -219,15 +219,13 @@ class Probe:
                 break
             earlier, recording = recording, self._rehearse(recording, needs_grad)
             cause = _obstacle(recording)
-            # A rehearsal cannot make the user's own tensor need a gradient.
-            if (
-                cause is None
-                and recording.has_homes_of(earlier)
-                and recording.carries_need_grad() != needs_grad
-            ):
-                cause = "a tensor that the step changes in place needs a gradient only after the first steps"
             if cause or not recording.has_homes_of(earlier):
                 raise Declined(cause or "the steps differ in which tensors need gradients")
+            # A rehearsal cannot make the user's own tensor need a gradient.
+            if recording.carries_need_grad() != needs_grad:
+                raise Declined(
+                    "a tensor that the step changes in place needs a gradient only after the first steps"
+                )
         if any(recording.results_need_grad()):
             self._record_backward(recording)
         return recording
