@@ -1,5 +1,6 @@
-"""What has been released keeps its names and its arguments. Add a line to the saved list for each new name."""
+"""What has been released keeps its names and its arguments. Add a line to signatures.txt for each new name."""
 
+import ast
 import inspect
 import subprocess
 import sys
@@ -7,12 +8,14 @@ import tomllib
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 
 import blocksparse
 from api_reference import MODULES, PAGE, own_members, page, signature
 
-SAVED = Path(__file__).parent / "saved/signatures.txt"
+LISTED = Path(__file__).with_name("signatures.txt")
+RELEASED = Path(__file__).parent / "saved/signatures.txt"
 
 
 def describe(name, thing):
@@ -37,8 +40,45 @@ def public_api():
     ]
 
 
-def test_the_public_api_is_the_saved_one():
-    assert public_api() == SAVED.read_text().splitlines()
+def parameters(line):
+    """The names that a line takes by position, and each name's default as text, or None."""
+    found = ast.parse(f"def f({line.partition('(')[2] or ')'}: ...").body[0].args
+    positional = [each.arg for each in found.posonlyargs + found.args]
+    names = positional + [each.arg for each in found.kwonlyargs]
+    values = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    defaults = {name: value and ast.unparse(value) for name, value in zip(names, values, strict=True)}
+    if found.vararg:
+        positional.append("*")
+    if found.kwarg:
+        defaults["**"] = "{}"
+    return positional, defaults
+
+
+def takes_every_call_of(old, new):
+    (old_order, old_defaults), (order, defaults) = parameters(old), parameters(new)
+    return (
+        ("(" in old) == ("(" in new)
+        and order[: len(old_order)] == old_order
+        and all(name in defaults and value in (None, defaults[name]) for name, value in old_defaults.items())
+        and all(name in old_defaults for name, value in defaults.items() if value is None)
+    )
+
+
+def test_the_public_api_is_the_listed_one():
+    assert public_api() == LISTED.read_text().splitlines()
+
+
+def test_released_calls_still_fit():
+    today = {line.partition("(")[0]: line for line in public_api()}
+    for line in RELEASED.read_text().splitlines():
+        assert takes_every_call_of(line, today[line.partition("(")[0]]), line
+
+
+@pytest.mark.parametrize(
+    "new", ["f", "f(b=1, *, a)", "f(a)", "f(a, b)", "f(a, b=2)", "f(a, *, b=1)", "f(a, b=1, *, c)"]
+)
+def test_a_change_that_breaks_a_call_is_seen(new):
+    assert not takes_every_call_of("f(a, b=1)", new)
 
 
 def test_the_reference_is_made_from_the_docstrings():
