@@ -57,6 +57,12 @@ def as_capsule(tensor: torch.Tensor) -> object:
     return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
+def exporter_of(tensors: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], object]:
+    """`as_capsule`, or torch's quicker function if that will do for all of these."""
+    are_lazy = any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))
+    return as_capsule if are_lazy else to_dlpack
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An ordinary CPU tensor, on huge pages if it is large: page faults cost more than filling it does."""
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)

@@ -31,6 +31,16 @@ def test_a_view_keeps_its_values(keep):
     assert (kept == 8).all()
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (3, 1, 4), (2, 0, 3), (1,) * 10 + (2,)])
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_small_result_is_like_any_new_tensor(shape, is_inference):
+    with torch.inference_mode(is_inference):
+        ours, torchs = pool.empty(shape, torch.float64), torch.empty(shape, dtype=torch.float64)
+        assert (ours.shape, ours.stride(), ours.dtype) == (torchs.shape, torchs.stride(), torchs.dtype)
+        assert ours.is_inference() == is_inference
+        assert ours.resize_(100).fill_(1).sum() == 100
+
+
 def test_idle_memory_is_bounded():
     blocks = [pool.empty((pool.MOST_IDLE_BYTES // 16,), torch.float32) for _ in range(6)]
     blocks.clear()

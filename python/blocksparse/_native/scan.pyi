@@ -60,7 +60,6 @@ class Plan:
     def step_seconds(self) -> float: ...
     def run(
         self,
-        *,
         length: int,
         carries: Sequence[_Array],
         slices: Sequence[Sequence[_Array]],
@@ -74,6 +73,7 @@ class Plan:
         stack_axes: Sequence[int] = ...,
         sums: Sequence[_Array] = ...,
         call_out: Callable[[int, list[NDArray[Any]]], _Array] | None = None,
+        export: Callable[[Any], _Array] | None = None,
     ) -> int: ...
 
 def linear_groups(program: str) -> NDArray[np.int64] | None: ...

@@ -202,6 +202,9 @@ class CompiledStep:
             self.memory, self.reached = plan_memory(step, gradients, checkpoint), frozenset(gradients.nodes)
         self.stop = None if stop is None else len(step.planes(trace.carries[:stop]))
         self.forward = _forward_program(step, self.memory, self.stop)
+        # Whether an engine stores any output in another dtype than its own.
+        results = self.forward.carries[: len(step.carries)] + self.forward.stacks[: len(step.ys)]
+        self.converts_results = [port.dtype for port in results] != self.dtypes
         self._backwards: dict[frozenset[int], list[Phase]] = {}
         self._lock = threading.Lock()
 

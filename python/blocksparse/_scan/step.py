@@ -107,7 +107,7 @@ class Step:
         # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
         function, more = self.function, () if self.args is None else self.args.unflatten(args)
         (state,), (kind,), (y_kind,) = carry, self._carry_kinds, self._y_kinds
-        count, x_version = version_reader(), None
+        count, x_version, is_carry_a_y = version_reader(), None, kind == y_kind
         for (sample,) in slices:
             if x_version is None:
                 # The slices are views of one tensor, and share its count.
@@ -120,7 +120,7 @@ class Step:
             state, output = result
             if type(state) is not Tensor or (state.shape, state.dtype, state.device) != kind:
                 _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)
-            if output is not state or kind != y_kind:
+            if output is not state or not is_carry_a_y:
                 (output,) = self.flatten_y(output)
             ys.append([output])
         return [state]

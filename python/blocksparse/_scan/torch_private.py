@@ -95,6 +95,10 @@ def is_autocast(leaves: Sequence[Tensor]) -> bool:
 without_autocast = torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
+# Takes a shape, strides and a dtype. Inductor allocates with it, in a third of the time of `torch.empty`.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = (
+    torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -1,14 +1,14 @@
 """The Rust engine."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from ..._native.scan import Plan
-from ..._runtime import as_capsule, to_dlpack
+from ..._runtime import as_capsule, exporter_of
 from .. import torch_private as private
 from ..compiled import CompiledStep, Program
 from ..errors import Declined, Fault
@@ -31,33 +31,17 @@ class Cpu:
     def accept(self, step: CompiledStep) -> None:
         self.plan(step.forward)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return pool.empty(shape, dtype)
 
     def execute(self, program: Program, launch: Launch) -> int:
-        call_out = launch.call_out
-        if call_out is None:
-            return self._run(program, launch, None)
-        with private.without_autocast():
-            return self._run(program, launch, lambda number, arrays: as_capsule(call_out(number, arrays)))
-
-    def _run(self, program: Program, launch: Launch, call_out: Callable[[int, list[Any]], Any] | None) -> int:
+        export = exporter_of([*launch.carries, *launch.constants, *chain(*launch.slices)])
         try:
-            return self.plan(program).run(
-                length=launch.length,
-                steps=launch.steps,
-                reverse=launch.reverse,
-                segments=launch.segments,
-                carries=list(map(as_capsule, launch.carries)),
-                slices=[list(map(as_capsule, pieces)) for pieces in launch.slices],
-                constants=list(map(as_capsule, launch.constants)),
-                finals=list(map(to_dlpack, launch.finals)),
-                snapshots=list(map(to_dlpack, launch.snapshots)),
-                stacks=list(map(to_dlpack, launch.stacks)),
-                stack_axes=launch.stack_axes,
-                sums=list(map(to_dlpack, launch.sums)),
-                call_out=call_out,
-            )
+            if (call_out := launch.call_out) is None:
+                return self.plan(program).run(*launch, export)
+            launch = launch._replace(call_out=lambda number, arrays: as_capsule(call_out(number, arrays)))  # type: ignore[arg-type,return-value]
+            with private.without_autocast():
+                return self.plan(program).run(*launch, export)
         except ArithmeticError as fault:
             raise Fault(str(fault)) from fault
 

@@ -5,17 +5,17 @@ Fresh memory has to be cleared by the kernel, which costs as much as a simple re
 
 import math
 import weakref
-from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 
 from ..._runtime import as_array
 from ..._runtime import empty as fresh
+from ..torch_private import empty_on_cpu
 
 Block = memoryview
 
-_CPU = torch.device("cpu")
 LEAST_BYTES = 1 << 20
 MOST_IDLE_BYTES = 256 << 20
 # Idle blocks of other sizes may add this much to the peak when a new one is mapped.
@@ -52,10 +52,16 @@ def _take(size: int) -> Block:
     return memoryview(as_array(fresh((size,), torch.uint8)))  # type: ignore[arg-type]
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    count = math.prod(shape)
+@lru_cache(maxsize=256)
+def _count_and_strides(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    extents = [max(extent, 1) for extent in shape]
+    return math.prod(shape), tuple(math.prod(extents[axis + 1 :]) for axis in range(len(shape)))
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    count, strides = _count_and_strides(shape)
     if count * dtype.itemsize < LEAST_BYTES:
-        return torch.empty(size=shape, dtype=dtype, device=_CPU)
+        return empty_on_cpu(shape, strides, dtype)
     if count * dtype.itemsize > MOST_IDLE_BYTES:
         return fresh(shape, dtype)
     block = _take(count * dtype.itemsize)

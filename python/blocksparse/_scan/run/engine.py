@@ -12,24 +12,28 @@ from ..trees import Leaves
 
 
 class Launch(NamedTuple):
-    """The tensors and options of one run of a program. Each list matches the program's ports, dtypes included."""
+    """The tensors and options of one run of a program. Each list matches the program's ports, dtypes included.
+
+    The engine fills `finals`, `stacks`, `snapshots` and `sums`. The fields are in the order of `Plan.run`.
+    """
 
     length: int
-    # Which steps to run, counted in the order that they run.
-    steps: tuple[int, int]
-    # Whether the first step to run is the last in the tensors.
-    reverse: bool
-    # The steps of the first segment and of each later one. A snapshot is the carry at the start of a segment.
-    segments: tuple[int, int] | None
     # The first value of each carry, then the snapshots of each replayed one.
     carries: Leaves
     # Time is on axis 0. Each may come in pieces, which follow one another in time.
     slices: Sequence[Leaves]
     constants: Leaves
-    # The engine fills these. `snapshots` may be empty. Time is on `stack_axes` of the first stacks, else on axis 0.
     finals: Leaves
-    snapshots: Leaves
     stacks: Leaves
+    # Which steps to run, counted in the order that they run.
+    steps: tuple[int, int]
+    # Whether the first step to run is the last in the tensors.
+    reverse: bool
+    # The steps of the first segment and of each later one.
+    segments: tuple[int, int] | None
+    # The carries at the start of each segment, or nothing.
+    snapshots: Leaves
+    # Where time is in the first stacks. In the others it is on axis 0.
     stack_axes: Sequence[int]
     sums: Leaves
     # Given the number of a call-out and its operands, as tensors or NumPy arrays, it returns the result.
@@ -48,7 +52,7 @@ class Engine(Protocol):
     def accept(self, step: CompiledStep) -> None:
         """Get ready to run this step, or decline it."""
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Row-major memory for a result."""
 
     def execute(self, program: Program, launch: Launch) -> int:

@@ -92,56 +92,48 @@ class Passes:
     def forward(self, inputs: Inputs) -> tuple[Leaves, Kept, int]:
         """The final carries, what is kept, and the number of steps that ran."""
         program, every, length = self.step.forward, self.replay_steps, self.length
-        count = len(self.stack_axes)
-        axes = self.stack_axes + [0] * (len(program.stacks) - count)
-        stacks = [
-            self._new_stack(port, length, axis) for port, axis in zip(program.stacks, axes, strict=True)
-        ]
-        snapshots = (
-            [] if every is None else [self._new_stack(port, -(-length // every)) for port in program.carries]
-        )
-        finals, failures = list(map(self._new, program.carries)), list(map(self._new, program.sums))
+        given, ys = len(inputs.carries), len(self.stack_axes)
+        axes = self.stack_axes + [0] * (len(program.stacks) - ys)
+        carries, slices, stacks, finals, snapshots = [], [], [], [], []
+        for port in program.carries:
+            is_given = port.role is Role.CARRY
+            carries.append(_as(inputs.carries[port.number], port) if is_given else self._new(port).zero_())
+            finals.append(self._new(port))
+            if every is not None:
+                snapshots.append(self._new_stack(port, -(-length // every)))
+        for port in program.slices:
+            slices.append([_as((inputs.xs if port.role is Role.X else inputs.noise)[port.number], port)])
+        for at, port in enumerate(program.stacks):
+            stacks.append(self._new_stack(port, length, axes[at]))
         launch = Launch(
             length=length,
+            carries=carries,
+            slices=slices,
+            constants=self._constants(program, inputs.captured),
+            finals=finals,
+            stacks=stacks,
             steps=(0, length),
             reverse=self.reverse,
             segments=None if every is None else (every, every),
-            carries=[
-                _as(inputs.carries[port.number], port) if port.role is Role.CARRY else self._new(port).zero_()
-                for port in program.carries
-            ],
-            slices=[
-                [_as((inputs.xs if port.role is Role.X else inputs.noise)[port.number], port)]
-                for port in program.slices
-            ],
-            constants=self._constants(program, inputs.captured),
-            finals=finals,
             snapshots=snapshots,
-            stacks=stacks,
             stack_axes=axes,
-            sums=failures,
+            sums=list(map(self._new, program.sums)),
             call_out=self._call_out(program),
         )
         ran = self.engine.execute(program, launch)
-        for port, failure in zip(program.sums, failures, strict=True):
+        for at, failure in enumerate(launch.sums):
             if failure.any():
-                raise Fault(
-                    "a value that the step checks or branches on is not as in its first steps", port.number
-                )
+                cause = "a value that the step checks or branches on is not as in its first steps"
+                raise Fault(cause, program.sums[at].number)
         if ran < length:
             # Only scans that go forward stop.
             stacks = [stack.narrow(axis, 0, ran).clone() for stack, axis in zip(stacks, axes, strict=True)]
             snapshots = [each[: -(-ran // (every or 1))] for each in snapshots]
-        carries = len(inputs.carries)
-        return (
-            finals[:carries],
-            Kept(dict(enumerate(stacks[:count])), stacks[count:], snapshots[:carries]),
-            ran,
-        )
+        return finals[:given], Kept(dict(enumerate(stacks[:ys])), stacks[ys:], snapshots[:given]), ran
 
     def in_own_dtypes(self, finals: Leaves, kept: Kept) -> Leaves:
-        pairs = zip([*finals, *kept.ys.values()], self.step.dtypes, strict=True)
-        return [result if result.dtype == dtype else result.to(dtype) for result, dtype in pairs]
+        results = [*finals, *kept.ys.values()]
+        return list(map(Tensor.to, results, self.step.dtypes)) if self.step.converts_results else results
 
     def _pieces(self, port: Port, inputs: Inputs, kept: Kept, cotangents: Sequence[Any]) -> Leaves:
         """The pieces of one sequence that the backward reads."""

@@ -17,6 +17,8 @@ use self::view::{View, check_apart};
 use crate::runtime::{executor, without_gil};
 use crate::signals::interruptibly;
 
+type Objects<'py> = Vec<Bound<'py, PyAny>>;
+
 fn to_python(error: Error) -> PyErr {
     match error {
         Error::Program(_) | Error::CallOut => PyRuntimeError::new_err(error.to_string()),
@@ -90,27 +92,29 @@ impl Plan {
         without_gil(py, || self.0.step_seconds(executor().threads()))
     }
 
+    /// `export` is called on each of the arrays first, and turns a tensor into its capsule.
     #[pyo3(signature = (
-        *, length, carries, slices, constants, finals, stacks, steps = None, reverse = false, segments = None,
-        snapshots = Vec::new(), stack_axes = Vec::new(), sums = Vec::new(), call_out = None
+        length, carries, slices, constants, finals, stacks, steps = None, reverse = false, segments = None,
+        snapshots = Vec::new(), stack_axes = Vec::new(), sums = Vec::new(), call_out = None, export = None
     ))]
     #[allow(clippy::too_many_arguments)]
     fn run<'py>(
         &self,
         py: Python<'py>,
         length: usize,
-        carries: Vec<View<'py>>,
-        slices: Vec<Vec<View<'py>>>,
-        constants: Vec<View<'py>>,
-        mut finals: Vec<View<'py>>,
-        mut stacks: Vec<View<'py>>,
+        carries: Objects<'py>,
+        slices: Vec<Objects<'py>>,
+        constants: Objects<'py>,
+        finals: Objects<'py>,
+        stacks: Objects<'py>,
         steps: Option<(usize, usize)>,
         reverse: bool,
         segments: Option<(usize, usize)>,
-        mut snapshots: Vec<View<'py>>,
+        snapshots: Objects<'py>,
         stack_axes: Vec<usize>,
-        mut sums: Vec<View<'py>>,
+        sums: Objects<'py>,
         call_out: Option<Py<PyAny>>,
+        export: Option<Bound<'py, PyAny>>,
     ) -> PyResult<usize> {
         fn inputs<'a>(views: &'a [View]) -> Vec<Array<'a>> {
             views.iter().map(View::input).collect()
@@ -120,6 +124,15 @@ impl Plan {
             let times = times.iter().chain(std::iter::repeat(&0));
             views.iter_mut().zip(times).map(|(view, &time)| view.output(time)).collect()
         }
+        let view = |object: &Bound<'py, PyAny>| match &export {
+            Some(export) => View::new(&export.call1((object,))?),
+            None => View::new(object),
+        };
+        let views = |objects: &Objects<'py>| objects.iter().map(view).collect::<PyResult<Vec<_>>>();
+        let (carries, constants) = (views(&carries)?, views(&constants)?);
+        let slices = slices.iter().map(views).collect::<PyResult<Vec<_>>>()?;
+        let (mut finals, mut stacks) = (views(&finals)?, views(&stacks)?);
+        let (mut snapshots, mut sums) = (views(&snapshots)?, views(&sums)?);
         check_apart(
             carries.iter().chain(slices.iter().flatten()).chain(&constants),
             finals.iter().chain(&stacks).chain(&snapshots).chain(&sums),

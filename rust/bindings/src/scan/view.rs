@@ -162,14 +162,6 @@ impl<'py> View<'py> {
     }
 }
 
-impl<'py> FromPyObject<'_, 'py> for View<'py> {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Self::new(&object)
-    }
-}
-
 /// Refuses an output that shares memory with any other array.
 pub fn check_apart<'a, 'py: 'a>(
     inputs: impl Iterator<Item = &'a View<'py>>,
