@@ -17,3 +17,10 @@ def _seeded_and_checking():
     # The first `torch.compile` turns these checks off for the whole process.
     torch.distributions.Distribution.set_default_validate_args(True)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -28,13 +28,6 @@ PATTERN = Pattern.window(16, 3) | Pattern.columns(16, [0])
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or /proc")
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def train(length=300, backend="native"):
     return results_and_gradients(
         bs.attention, *random_inputs(length=length, width=32), PATTERN, causal=True, backend=backend

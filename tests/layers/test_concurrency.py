@@ -20,14 +20,11 @@ def test_eight_threads_repeat_one_threads_results_bit_for_bit(results):
     assert_close(found, expected * 16, rtol=0, atol=0)
 
 
-def test_any_number_of_threads(results):
-    before, expected = torch.get_num_threads(), [all_kernels(*case) for case in results.cases]
-    try:
-        for threads in (1, 3, 7):
-            torch.set_num_threads(threads)
-            assert_close([all_kernels(*case) for case in results.cases], expected, rtol=1e-4, atol=1e-3)
-    finally:
-        torch.set_num_threads(before)
+def test_any_number_of_threads(results, set_threads):
+    expected = [all_kernels(*case) for case in results.cases]
+    for threads in (1, 3, 7):
+        set_threads(threads)
+        assert_close([all_kernels(*case) for case in results.cases], expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -176,6 +176,48 @@ def test_threads_share_a_wide_product(rows):
     assert "threads share" in program.plan.describe()
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_threads_share_a_tall_product(set_threads, threads, batch):
+    def step(h, x, w):
+        # Turning the state over leaves it no independent rows.
+        h = (h.flip(0).flip(1) @ w).map("tanh") + x
+        return {"carries": [h], "sums": [h.transposed @ x]}
+
+    set_threads(threads)
+    h, xs, w = normal(batch, 151, 203), normal(3, batch, 151, 203), normal(batch, 203, 203) / 15
+    program, total = Program(step, [h], [xs], [w]), 0
+    program.run()
+    for x in xs:
+        h = np.tanh(h[::-1, ::-1] @ w) + x
+        total = total + h.swapaxes(1, 2) @ x
+    np.testing.assert_allclose(program.finals[0], h, atol=1e-12)
+    np.testing.assert_allclose(program.sums[0], total, atol=1e-11)
+    assert "threads share" in program.plan.describe()
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize(
+    "laid_out",
+    [
+        lambda w: w,
+        np.asfortranarray,
+        lambda w: w.repeat(2, 1)[:, ::2],
+        lambda w: np.broadcast_to(w[0], w.shape),
+    ],
+)
+def test_threads_share_large_constants_and_sums(set_threads, threads, laid_out):
+    def step(h, x, w):
+        return {"carries": [h @ w], "sums": [h.transposed @ x]}
+
+    set_threads(threads)
+    h, xs, w = normal(100, 431), normal(2, 100, 431), laid_out(normal(431, 431) / 20)
+    program = Program(step, [h], [xs], [w])
+    program.run()
+    np.testing.assert_allclose(program.finals[0], h @ w @ w, atol=1e-11)
+    np.testing.assert_allclose(program.sums[0], h.T @ xs[0] + (h @ w).T @ xs[1], atol=1e-11)
+
+
 def _rotated(h, x):
     re, im = h.narrow(1, 0, 1), h.narrow(1, 1, 1)
     return concatenate([re * x.narrow(1, 0, 1) - im, re + im * 0.5], 1)

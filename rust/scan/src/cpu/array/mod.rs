@@ -3,12 +3,16 @@
 mod lines;
 mod transfer;
 
+use blocksparse_simd::{Executor, ScopedThreads};
 use bytemuck::Pod;
 
 pub use self::transfer::{Cursor, Destination, Transfer};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 use crate::ir::access::{Access, Axis, coalesce};
+
+/// The least part of a copy that is worth a thread.
+pub const SHARED_COPY_BYTES: usize = 256 << 10;
 
 /// An array to read, with strides in elements.
 #[derive(Clone, Debug)]
@@ -68,6 +72,11 @@ impl<'a> ArrayMut<'a> {
     }
 
     pub fn copy_from(&mut self, source: &Array) -> Result<()> {
+        self.copy_on(&ScopedThreads(1), source)
+    }
+
+    /// [`Self::copy_from`], which the threads share if it is large.
+    pub(crate) fn copy_on(&mut self, executor: &dyn Executor, source: &Array) -> Result<()> {
         if (source.dtype, &source.shape) != (self.dtype, &self.shape) {
             return Err(Error::Arguments(format!(
                 "{:?} {:?} is given for {:?} {:?}",
@@ -78,9 +87,24 @@ impl<'a> ArrayMut<'a> {
             extent,
             strides: vec![source.strides[at], self.strides[at]],
         };
-        let transfer =
-            Transfer::new(self.dtype, &coalesce(self.shape.iter().enumerate().map(axis).collect()), true);
-        transfer.run(source.bytes, (source.origin, 0), &self.bytes, (self.origin, 0), 1);
+        let axes = coalesce(self.shape.iter().enumerate().map(axis).collect());
+        let copy = |axes: &[Axis], [from, to]: [isize; 2]| {
+            let (from, to) = ((source.origin + from, 0), (self.origin + to, 0));
+            Transfer::new(self.dtype, axes, true).run(source.bytes, from, &self.bytes, to, 1);
+        };
+        let bytes = self.shape.iter().product::<usize>() * self.dtype.bytes();
+        let shares = executor.threads().min(bytes / SHARED_COPY_BYTES);
+        if shares < 2 {
+            copy(&axes, [0, 0]);
+            return Ok(());
+        }
+        let outer = &axes[0];
+        let size = outer.extent.div_ceil(shares);
+        executor.run(outer.extent.div_ceil(size), &|share| {
+            let (mut own, first) = (axes.clone(), share * size);
+            own[0].extent = size.min(outer.extent - first);
+            copy(&own, [0, 1].map(|side| first as isize * outer.strides[side]));
+        });
         Ok(())
     }
 }

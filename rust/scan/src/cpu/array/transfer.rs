@@ -14,9 +14,9 @@ pub struct Destination<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: threads that share a target write different elements of it. Each writes the rows of its own tiles, or, for
-// an array that has no rows, only the thread with the first tile writes; and a dense array gives each row its own
-// elements.
+// SAFETY: threads that share a target write different elements of it. Each writes the rows of its own tiles or of its
+// own part of a copy, or, for an array that has no rows, only the thread with the first tile writes; and a dense array
+// gives each row its own elements.
 #[allow(unsafe_code)]
 unsafe impl Sync for Destination<'_> {}
 // SAFETY: it stands for a `&mut [u8]`.
@@ -126,6 +126,8 @@ unsafe fn copy<T: Copy>(
     unsafe {
         match *inner {
             [] if (from, to) == (1, 1) => target.copy_from_nonoverlapping(source, extent),
+            // The real or the imaginary parts of complex numbers. With a fixed stride the loop is vectorised.
+            [] if (from, to) == (2, 1) => (0..extent).for_each(|at| *target.add(at) = *source.add(2 * at)),
             [] => starts.for_each(|(source, target)| *target = *source),
             [(len, 1, 1)] if (from, to) == (len as isize, len as isize) => {
                 target.copy_from_nonoverlapping(source, extent * len)

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, matmul, matmul_packed};
+use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::memory::{Scratch, Span};
@@ -23,6 +23,8 @@ pub const LARGE_PRODUCT: usize = 1 << 19;
 /// A large product is cut into bands of columns, each with about so many bytes of weights, in whole panels.
 const BAND_BYTES: usize = 256 << 10;
 const BAND_COLUMNS: usize = 64;
+/// With so many rows for each thread, reading all the weights takes little of its time.
+const ROWS_TO_SHARE: usize = 48;
 
 /// A `Dot` as `c[m, n] = Σ a[m, k] · b[k, n]`, repeated over other loops. Strides are those of the place and the reads.
 pub struct ProductShape {
@@ -128,6 +130,9 @@ struct Operands<'a, T: Real> {
     packs: &'a [Pack<T>],
 }
 
+/// Picks the scratch memory for one type of number.
+type Room<T> = fn(&mut Scratch) -> &mut blocksparse_simd::Scratch<T>;
+
 impl Product {
     pub fn new(instruction: &Instruction, onto: bool, packing: &mut Packing) -> Option<Self> {
         let operands = &instruction.operands;
@@ -179,15 +184,18 @@ impl Product {
         }
     }
 
+    /// `c` holds the rows from `first_row` on.
     fn multiply<T: Real>(
         &self,
         single: &Single,
         operands: &Operands<T>,
+        first_row: usize,
         c: MatrixMut<T>,
         write: Write,
         scratch: &mut blocksparse_simd::Scratch<T>,
     ) {
-        let a = Matrix::new(&operands.left[single.starts[1]..], [self.m, self.k], self.strides[1]);
+        let start = single.starts[1] + first_row * self.strides[1][0];
+        let a = Matrix::new(&operands.left[start..], [c.shape()[0], self.k], self.strides[1]);
         if let Some((number, Weights { offset, shape, strides, .. })) = single.packed {
             let pack = || {
                 let mut packed = Lent::new(shape[0] * shape[1] * size_of::<T>(), Packed::default);
@@ -201,13 +209,7 @@ impl Product {
         }
     }
 
-    fn run_as<T: Real>(
-        &self,
-        memory: &mut Memory,
-        slot: usize,
-        packs: &[Pack<T>],
-        room: impl Fn(&mut Scratch) -> &mut blocksparse_simd::Scratch<T> + Sync,
-    ) {
+    fn run_as<T: Real>(&self, memory: &mut Memory, slot: usize, packs: &[Pack<T>], room: Room<T>) {
         let (shared, helpers) = (cast_slice(memory.shared), memory.helpers.filter(|_| self.is_large));
         let (target, readable, scratch) = memory.split::<T>(&self.spans[0], slot);
         let operands = Operands {
@@ -216,20 +218,55 @@ impl Product {
             shared,
             packs,
         };
-        let Some(helpers) = helpers else {
-            for band in back_and_forth(&self.bands, slot) {
-                for single in &band.singles {
-                    let c = MatrixMut::new(
-                        &mut target[single.starts[0]..],
-                        [self.m, band.columns],
-                        self.strides[0][0],
-                    );
-                    self.multiply(single, &operands, c, single.write, room(scratch));
+        match helpers {
+            Some(helpers) if self.m >= helpers.threads() * ROWS_TO_SHARE => {
+                self.share_rows(helpers, &operands, target, room)
+            }
+            Some(helpers) => self.share_bands(helpers, &operands, target, slot, room),
+            None => {
+                for band in back_and_forth(&self.bands, slot) {
+                    for single in &band.singles {
+                        let to = &mut target[single.starts[0]..];
+                        let c = MatrixMut::new(to, [self.m, band.columns], self.strides[0][0]);
+                        self.multiply(single, &operands, 0, c, single.write, room(scratch));
+                    }
                 }
             }
-            return;
-        };
-        // The bands' columns interleave in memory, so a thread computes each apart and then takes its turn to store it.
+        }
+    }
+
+    /// Each thread reads all of `b`, and writes its own rows in place.
+    fn share_rows<T: Real>(
+        &self,
+        helpers: &dyn Executor,
+        operands: &Operands<T>,
+        target: &mut [T],
+        room: Room<T>,
+    ) {
+        let (rows, stride) = (self.m.div_ceil(helpers.threads()), self.strides[0][0]);
+        for (repeat, leftmost) in self.bands[0].singles.iter().enumerate() {
+            let start = leftmost.starts[0];
+            let shares = (0..self.m).step_by(rows).zip(target[start..].chunks_mut(rows * stride));
+            for_each(helpers, shares, Scratch::lend, |scratch, (first, own)| {
+                // From both ends, so that two threads do not wait for the same band to be packed.
+                for band in back_and_forth(&self.bands, first / rows) {
+                    let (single, shape) = (&band.singles[repeat], [rows.min(self.m - first), band.columns]);
+                    let c = MatrixMut::new(&mut own[single.starts[0] - start..], shape, stride);
+                    self.multiply(single, operands, first, c, single.write, room(scratch));
+                }
+            });
+        }
+    }
+
+    /// Each thread reads a part of `b`. The bands interleave in `c`, so each is computed apart, and stored in turn.
+    fn share_bands<T: Real>(
+        &self,
+        helpers: &dyn Executor,
+        operands: &Operands<T>,
+        target: &mut [T],
+        slot: usize,
+        room: Room<T>,
+    ) {
         let (target, per_share) = (Mutex::new(target), self.bands.len().div_ceil(helpers.threads()));
         share_out(helpers, self.bands.len().div_ceil(per_share), &|share| {
             let (own, mut scratch) =
@@ -239,7 +276,7 @@ impl Product {
                 let part = &mut cast_slice_mut::<u8, T>(&mut part)[..self.m * band.columns];
                 for single in &band.singles {
                     let c = MatrixMut::row_major(part, [self.m, band.columns]);
-                    self.multiply(single, &operands, c, Write::Overwrite, room(&mut scratch));
+                    self.multiply(single, operands, 0, c, Write::Overwrite, room(&mut scratch));
                     let mut target = target.lock().unwrap_or_else(PoisonError::into_inner);
                     for (index, row) in part.chunks_exact(band.columns).enumerate() {
                         let to = &mut target[single.starts[0] + index * self.strides[0][0]..][..row.len()];

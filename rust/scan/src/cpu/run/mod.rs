@@ -101,7 +101,7 @@ impl LoopPlan {
         for (id, array) in self.outer.constants.iter().zip(&arguments.constants) {
             if let Some(id) = *id {
                 ArrayMut::new(array.dtype, &mut arena[self.outer_bytes(id)], &array.shape, 0)
-                    .copy_from(array)?;
+                    .copy_on(executor, array)?;
             }
         }
         self.run_once(Stage::Before, &mut arena, arguments, executor)?;
@@ -150,15 +150,12 @@ impl LoopPlan {
         });
         let parts: Vec<_> = parts.collect();
         for (index, (&id, buffer)) in self.outer.totals.iter().zip(&buffers).enumerate() {
-            let total = &mut arena[self.outer_bytes(id)];
-            if let Some(whole) = buffer {
-                total.copy_from_slice(whole);
-                continue;
-            }
             // Always in the order of the rows, so that results repeat bit for bit.
-            let mut parts = parts.iter().map(|(ranges, local)| &local[ranges[index].clone()]);
-            total.copy_from_slice(parts.next().expect("there is a worker"));
-            parts.for_each(|part| totals::add(self.outer.nodes[id].dtype, total, part));
+            let parts: Vec<&[u8]> = match buffer {
+                Some(whole) => vec![whole],
+                None => parts.iter().map(|(ranges, local)| &local[ranges[index].clone()]).collect(),
+            };
+            totals::add_up(executor, self.outer.nodes[id].dtype, &mut arena[self.outer_bytes(id)], &parts);
         }
         Ok(end)
     }
@@ -177,7 +174,7 @@ impl LoopPlan {
         self.run_once(Stage::After, &mut arena, arguments, executor)?;
         for (&id, sum) in self.outer.sums.iter().zip(&mut arguments.sums) {
             let node = &self.outer.nodes[id];
-            sum.copy_from(&Array::dense(node.dtype, &arena[self.outer_bytes(id)], &node.shape))?;
+            sum.copy_on(executor, &Array::dense(node.dtype, &arena[self.outer_bytes(id)], &node.shape))?;
         }
         Ok(end - arguments.steps.start)
     }

@@ -1,9 +1,10 @@
 //! Keeps sums over many steps accurate. An arena holds the sum of the last few hundred steps only, and the
 //! earlier ones are moved to a sum in double precision.
 
-use blocksparse_simd::{Real, memory};
+use blocksparse_simd::{Executor, Real, for_each, memory};
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::cpu::array::SHARED_COPY_BYTES;
 use crate::cpu::plan::Port;
 use crate::ir::DType;
 
@@ -48,6 +49,19 @@ impl Earlier {
     pub fn settle(&mut self, port: &Port, arena: &mut [u8]) {
         self.exchange(port, arena, true);
     }
+}
+
+/// Sets `total` to the sum of `parts`, taken in their order. The threads share a large one.
+pub fn add_up(executor: &dyn Executor, dtype: DType, total: &mut [u8], parts: &[&[u8]]) {
+    let add_stretch = |(index, stretch): (usize, &mut [u8])| {
+        let range = index * SHARED_COPY_BYTES..index * SHARED_COPY_BYTES + stretch.len();
+        stretch.copy_from_slice(&parts[0][range.clone()]);
+        parts[1..].iter().for_each(|part| add(dtype, stretch, &part[range.clone()]));
+    };
+    if total.len() < 2 * SHARED_COPY_BYTES {
+        return add_stretch((0, total));
+    }
+    for_each(executor, total.chunks_mut(SHARED_COPY_BYTES).enumerate(), || (), |(), item| add_stretch(item));
 }
 
 /// `total += part`, element by element.
