@@ -1,10 +1,10 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Op", "Plan", "linear_groups"]
+__all__ = ["Op", "Plan", "linear_groups", "match_copies"]
 
 # A NumPy array, or a DLPack capsule.
 _Array: TypeAlias = Any
@@ -77,3 +77,4 @@ class Plan:
     ) -> int: ...
 
 def linear_groups(program: str) -> NDArray[np.int64] | None: ...
+def match_copies(dictionaries: list[Mapping[Any, Any]], copies: list[dict[Any, Any]]) -> bool: ...

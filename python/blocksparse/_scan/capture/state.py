@@ -4,8 +4,8 @@ A tensor that took another's place becomes a hidden carry. Any other change mean
 """
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
 from operator import is_
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._native.scan import match_copies
 from .. import torch_private as private
 from .reach import (
     ATTRIBUTES,
@@ -153,24 +154,21 @@ class Snapshot:
     def __init__(self, holders: list[Holder], search: Search | None = None) -> None:
         self.holders, self.search = holders, search
         # Dictionaries are most of them, and are compared all at once.
-        self._others: list[Holder] = []
         self._dictionaries: list[Mapping[Any, Any]] = []
-        self._sizes: list[int] = []
-        # Views of keys and of values, which follow their dictionaries, and what they showed.
-        self._views: list[Iterable[Any]] = []
-        self._shown: list[Any] = []
+        self._copies: list[dict[Any, Any]] = []
+        self._others: list[Holder] = []
         for holder in holders:
             owner, access, contents = holder[:3]
             if access is CLASS_ATTRIBUTES:
                 owner = vars(owner)
-            elif access is not ATTRIBUTES and access is not ITEMS:
+            # An `OrderedDict` keeps its order apart from its items.
+            elif (access is not ATTRIBUTES and access is not ITEMS) or (
+                contents and isinstance(owner, OrderedDict)
+            ):
                 self._others.append(holder)
                 continue
             self._dictionaries.append(owner)
-            self._sizes.append(len(contents))
-            if contents:
-                self._views += owner, dict.values(owner) if isinstance(owner, dict) else owner.values()
-                self._shown += chain(contents, contents.values())
+            self._copies.append(contents)
 
     @staticmethod
     def around(roots: Mapping[str, Any]) -> "Snapshot":
@@ -178,11 +176,7 @@ class Snapshot:
         return Snapshot(search.holders, search)
 
     def is_current(self) -> bool:
-        return (
-            list(map(len, self._dictionaries)) == self._sizes
-            and all(map(is_, chain.from_iterable(self._views), self._shown))
-            and all(map(_is_as_it_was, self._others))
-        )
+        return match_copies(self._dictionaries, self._copies) and all(map(_is_as_it_was, self._others))
 
     def after_swaps(self) -> "Snapshot | None":
         """A current one without a search, if nothing has changed but that bare tensors took the places of others."""

@@ -1,5 +1,6 @@
 //! The scan engine: a program in JSON becomes a plan, which runs on NumPy arrays or DLPack capsules.
 
+mod dictionaries;
 mod op;
 mod view;
 
@@ -181,5 +182,6 @@ fn linear_groups<'py>(py: Python<'py>, program: &str) -> PyResult<Option<Bound<'
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<op::Op>()?;
     module.add_class::<Plan>()?;
+    module.add_function(wrap_pyfunction!(dictionaries::match_copies, module)?)?;
     module.add_function(wrap_pyfunction!(linear_groups, module)?)
 }
