@@ -31,7 +31,7 @@ def test_a_view_keeps_its_values(keep):
     assert (kept == 8).all()
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (3, 1, 4), (2, 0, 3), (1,) * 10 + (2,)])
+@pytest.mark.parametrize("shape", [(), torch.Size([5]), (3, 1, 4), (2, 0, 3), (1,) * 10 + (2,)])
 @pytest.mark.parametrize("is_inference", [False, True])
 def test_a_small_result_is_like_any_new_tensor(shape, is_inference):
     with torch.inference_mode(is_inference):

@@ -96,8 +96,10 @@ without_autocast = torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
 # Takes a shape, strides and a dtype. Inductor allocates with it, in a third of the time of `torch.empty`.
-empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = (
-    torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 
 

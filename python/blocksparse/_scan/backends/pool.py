@@ -61,7 +61,7 @@ def _count_and_strides(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     count, strides = _count_and_strides(shape)
     if count * dtype.itemsize < LEAST_BYTES:
-        return empty_on_cpu(shape, strides, dtype)
+        return empty_on_cpu(tuple(shape), strides, dtype)
     if count * dtype.itemsize > MOST_IDLE_BYTES:
         return fresh(shape, dtype)
     block = _take(count * dtype.itemsize)
