@@ -86,7 +86,7 @@ if __name__ == "__main__":
     gru, decay, image = Recurrent(nn.GRUCell(32, 64)), Decay(), torch.zeros(8, 64, 16, 16)
     compare("GRU, 8 steps", gru, torch.zeros(4, 64), torch.randn(8, 4, 32), scan, (0.85, 0.85))
     in_inference_mode("GRU, 8 steps", gru, torch.zeros(4, 64), torch.randn(8, 4, 32))
-    for length in (2, 4, 16, 24, 32, 48, 64, 256):
+    for length in (2, 4, 16, 24, 32, 40, 48, 64, 256):
         compare(
             f"GRU, {length} steps",
             gru,
