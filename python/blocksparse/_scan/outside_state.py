@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backend import user_frame
 from .._cache import Cache
 from . import torch_private as private
-from .capture.operators import Rules
+from .capture.operators import default_rules
 from .capture.probe import roots_of
 from .capture.reach import MISSING
 from .capture.recording import Recording
@@ -33,7 +33,7 @@ def taken_back(work: Callable[[], Result], roots: Mapping[str, Any]) -> Result:
         results.append(work())
         return [], []
 
-    recording = Recording(step, ([], [], []), lambda _: Rules())
+    recording = Recording(step, ([], [], []), default_rules)
     # The first values of a lazy module's parameters stay.
     if not snapshot.made_modules():
         recording.recorder.undo()

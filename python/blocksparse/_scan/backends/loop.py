@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..capture.functions import watching
+from ..capture.functions import FunctionWatcher
 from ..capture.operators import facts_of
 from ..capture.recorder import Recorder, this_thread
 from ..capture.replay import replay
@@ -107,7 +107,8 @@ def run_loop(loop: PlainLoop) -> tuple[Leaves, Leaves]:
     slices = loop.remaining_slices()
     while not loop.is_finished and all(map(private.has_values, loop.problem.leaves)):
         segment = _Segment()
-        with torch.autograd.graph.saved_tensors_hooks(segment.pack, segment.unpack), watching(segment):
+        saving = torch.autograd.graph.saved_tensors_hooks(segment.pack, segment.unpack)
+        with saving, segment, FunctionWatcher(segment, {}):
             loop.advance(islice(slices, min(every, loop.problem.length)))
         segment.close()
     return loop.finish()

@@ -13,7 +13,7 @@ from .. import torch_private as private
 from ..errors import Declined
 from .autograd_graph import call_node, edges_from, may_take_none, zero_gradient
 from .effects import StepRecorder
-from .functions import watching
+from .functions import FunctionWatcher
 from .trace import NodeCall, Slot
 
 
@@ -62,7 +62,7 @@ def record_backward(
         destinations[edge] = recorder.add(placeholder)
 
     node_calls = []
-    with torch.no_grad(), private.without_autocast(), watching(recorder):
+    with torch.no_grad(), private.without_autocast(), recorder, FunctionWatcher(recorder, {}):
         for node, own in zip(nodes, edges, strict=True):
             ends = [(node, index) for index in range(len(private.node_inputs(node)))]
             slots = [None if edge in inputs else destinations.get(edge) for edge in ends]

@@ -1,14 +1,15 @@
 """Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._native.scan import Sieve
 from .. import torch_private as private
 from .effects import StepRecorder
 from .recorder import Recorder, this_thread
@@ -41,7 +42,7 @@ _CAUSES: dict[Any, str] = {
 _READS = {
     getattr(Tensor, name) for name in ("item", "__bool__", "__int__", "__float__", "__index__", "__complex__")
 }
-_COMPILED = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
+_COMPILED = frozenset((BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType))
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
 _FROM_LISTS = {
     torch.tensor,
@@ -53,7 +54,7 @@ _FROM_LISTS = {
 }
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad, torch.lstm}
-_WATCHED = {*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_OTHERS}
+_WATCHED = frozenset((*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_OTHERS))
 
 
 def _lists_tensor(argument: Any) -> bool:
@@ -62,19 +63,30 @@ def _lists_tensor(argument: Any) -> bool:
     )
 
 
-class FunctionWatcher(TorchFunctionMode):
+class FunctionWatcher(Sieve, TorchFunctionMode):
     """Sees the calls that read a tensor, or hook into it, without any operator being dispatched.
 
     `originals` has, by the id of each copy that the step was given, the tensor that the loop would have given it.
     """
 
+    def __new__(cls, *_: Any) -> Self:
+        return Sieve.__new__(cls, _COMPILED, _WATCHED, Tensor.__getitem__)
+
     def __init__(self, recorder: Recorder, originals: Mapping[int, Tensor]) -> None:
-        super().__init__()
         self._recorder, self._originals = recorder, originals
 
+    def __enter__(self) -> Self:
+        TorchFunctionMode.__enter__(self)  # type: ignore[no-untyped-call]
+        this_thread.recordings += 1
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        this_thread.recordings -= 1
+        TorchFunctionMode.__exit__(self, *error)  # type: ignore[no-untyped-call]
+
     @private.never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if type(func) not in _COMPILED and isinstance(func, private.HigherOrderOperator):
+    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(func, private.HigherOrderOperator):
             self._recorder.object_to(f"{func} is a higher-order operator")
             return private.call_higher_order(func, args, kwargs or {})
         if func not in _WATCHED:
@@ -170,27 +182,22 @@ def _pack(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), private.version(tensor)
 
 
-@contextmanager
-def watching(recorder: Recorder, originals: Mapping[int, Tensor] | None = None) -> Iterator[None]:
-    """Record what runs inside."""
-    this_thread.recordings += 1
-    try:
-        with recorder, FunctionWatcher(recorder, originals or {}):
-            yield
-    finally:
-        this_thread.recordings -= 1
-
-
-@contextmanager
-def step_setting() -> Iterator[None]:
+class StepSetting:
     """Keeps what surrounds the scan from putting anything of its own into a recording."""
-    with ExitStack() as stack:
+
+    def __enter__(self) -> None:
+        self._hooks = None
         if private.has_saved_tensor_hooks():
             # Activation checkpointing would rerun the whole model when the step's backward is recorded.
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: private.unchanged(*packed))
+            self._hooks = torch.autograd.graph.saved_tensors_hooks(
+                _pack, lambda packed: private.unchanged(*packed)
             )
+            self._hooks.__enter__()
         # A weight that autocast has cast before would pass for a constant.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        self._had_cache = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
-        yield
+
+    def __exit__(self, *error: Any) -> None:
+        torch.set_autocast_cache_enabled(self._had_cache)
+        if self._hooks is not None:
+            self._hooks.__exit__(*error)

@@ -31,6 +31,10 @@ class Rules(NamedTuple):
     may_decline: bool = True
 
 
+def default_rules(_: Operator) -> Rules:
+    return Rules()
+
+
 class Facts(NamedTuple):
     operator: Operator
     call: Callable[..., Any]

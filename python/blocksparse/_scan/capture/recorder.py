@@ -2,30 +2,32 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from types import NoneType
-from typing import Any
+from functools import cache, partial
+from types import NoneType, SimpleNamespace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..._backend import user_frame
+from ..._native.scan import Tape, Vocabulary
 from .. import torch_private as private
 from ..errors import Declined, Line, describe_line
 from ..torch_private import DispatchMode, Operator
-from .operators import FACTS, Facts, Rules, aten, facts_of, written_slots
+from .operators import FACTS, Facts, Rules, aten, default_rules, facts_of, written_slots
 from .trace import (
     Constants,
     Literal,
     OperatorCall,
     Slot,
     TensorType,
-    as_results,
     number_at,
     slot_at,
     stream_at,
 )
 
 _DETACH, _LIFT_FRESH, _ITEM = aten.detach.default, aten.lift_fresh.default, aten._local_scalar_dense.default
+_AS_STRIDED = aten.as_strided.default
 _PLAIN = frozenset((int, bool, str, NoneType, torch.dtype, torch.device, torch.layout, torch.memory_format))
 
 
@@ -36,31 +38,50 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+@private.never_compiled
 def user_line() -> Line:
     frame, _ = user_frame()
     return frame.f_code.co_filename, frame.f_lineno
 
 
-class Recorder(DispatchMode):
+_VOCABULARY = Vocabulary(
+    SimpleNamespace(
+        tensor=Tensor,
+        plain_types=_PLAIN,
+        slot_at=slot_at,
+        number_at=number_at,
+        operator_call=partial(tuple.__new__, OperatorCall),
+        is_grad_enabled=torch.is_grad_enabled,
+        without_torch_functions=private.without_torch_functions,
+        user_line=user_line,
+    )
+)
+
+
+@cache
+def _ordinary_under(rules: Callable[[Operator], Rules]) -> dict[int, tuple[Any, bool, bool]]:
+    """The operators that were found to need no more than to be noted."""
+    return {}
+
+
+class Recorder(Tape, DispatchMode):
     """Lists operators with their tensors. What runs is not disturbed: what is wrong with it is only noted.
 
     Once `is_strict` is set it is stopped instead. The `on_` methods object to all but pure arithmetic.
+    `rules` is kept for good, so it must not be a new function each time.
     """
 
-    def __init__(self, inputs: list[Tensor], rules: Callable[[Operator], Rules] = lambda _: Rules()) -> None:
-        super().__init__()
-        self.calls: list[OperatorCall] = []
-        # By slot. Only their geometry is sure to be as it was: later calls may have changed their values.
-        self.tensors: list[Tensor] = []
+    def __new__(cls, inputs: Any = (), rules: Callable[[Operator], Rules] = default_rules, *_: Any) -> Self:
+        return Tape.__new__(cls, _VOCABULARY, _ordinary_under(rules))
+
+    def __init__(self, inputs: list[Tensor], rules: Callable[[Operator], Rules] = default_rules) -> None:
+        DispatchMode.__init__(self)
         # Tensors that the step did not make and was not given.
         self.captured: list[Slot] = []
         self.fresh: list[Slot] = []
-        self.numbers: list[float] = []
         # The first value of each of `fresh`.
         self.fresh_values: list[Tensor] = []
         self.generators: list[torch.Generator] = []
-        # By the position of a call that may be declined: the user's code that made it.
-        self.lines: dict[int, Line] = {}
         self.obstacle: str | None = None
         self.is_strict = False
         # Set while a function runs whose reads of values are understood; see `functions.py`.
@@ -72,7 +93,6 @@ class Recorder(DispatchMode):
         self._outsiders: list[Slot] = []
         self._owners: dict[int, list[Slot]] = {}
         self._rules = rules
-        self._slots: dict[int, Slot] = {}
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         for tensor in inputs:
             self.add(tensor)
@@ -87,6 +107,7 @@ class Recorder(DispatchMode):
         if self.is_strict:
             raise Declined(self.obstacle)
 
+    @private.never_compiled
     def on_hidden_read(self, name: str) -> None:
         """A value reaches Python in a way that the trace does not show."""
         self.object_to(f"{name} reads a tensor's value into Python")
@@ -119,11 +140,6 @@ class Recorder(DispatchMode):
             for each in self.tensors
         )
 
-    def add(self, tensor: Tensor) -> Slot:
-        slot = self._slots[id(tensor)] = slot_at(len(self.tensors))
-        self.tensors.append(tensor)
-        return slot
-
     def add_fresh(self, tensor: Tensor) -> Slot:
         self.fresh.append(self.add(tensor))
         self.fresh_values.append(tensor.clone())
@@ -131,15 +147,15 @@ class Recorder(DispatchMode):
 
     def forget_tensors(self) -> None:
         self.tensors.clear()
-        self._slots.clear()
+        self.slots.clear()
         self._detached.clear()
 
     def known_slot(self, tensor: Tensor) -> Slot | None:
-        return self._slots.get(id(tensor))
+        return self.slots.get(id(tensor))
 
     def slot(self, tensor: Tensor) -> Slot:
         """Tensors are told apart by object: `w` and `w.detach()` share their memory, but not their gradient."""
-        slot = self._slots.get(id(tensor))
+        slot = self.slots.get(id(tensor))
         if slot is not None:
             return slot
         if id(tensor) not in self._detached:
@@ -164,28 +180,17 @@ class Recorder(DispatchMode):
         self._outsiders.clear()
         return self._owners.get(private.storage_id(tensor), [])
 
-    def _encode(self, arguments: Any, takes_numbers: bool) -> tuple[Any, ...]:
-        encoded = []
-        for argument in arguments:
-            if (slot := self._slots.get(id(argument))) is not None:
-                argument = slot
-            elif type(argument) in _PLAIN:
-                pass
-            elif isinstance(argument, float) and takes_numbers:
-                self.numbers.append(argument)
-                argument = number_at(len(self.numbers) - 1)
-            elif isinstance(argument, (list, tuple)):
-                argument = self._encode(argument, takes_numbers)
-            elif isinstance(argument, Tensor):
-                argument = self.slot(argument)
-            elif isinstance(argument, (float, complex)):
-                argument = Literal(repr(float(argument) if isinstance(argument, float) else argument))
-            elif isinstance(argument, torch.Generator):
-                argument = self.stream(argument)
-            else:
-                self.object_to(f"an operator takes a {type(argument).__name__}")
-            encoded.append(argument)
-        return tuple(encoded)
+    @private.never_compiled
+    def encode_other(self, argument: Any) -> Any:
+        """An argument that is not plain, a list, a number or a tensor with a slot."""
+        if isinstance(argument, Tensor):
+            return self.slot(argument)
+        if isinstance(argument, (float, complex)):
+            return Literal(repr(float(argument) if isinstance(argument, float) else argument))
+        if isinstance(argument, torch.Generator):
+            return self.stream(argument)
+        self.object_to(f"an operator takes a {type(argument).__name__}")
+        return argument
 
     def stream(self, generator: torch.Generator) -> Any:
         known = [private.generator_id(each) for each in self.generators]
@@ -195,7 +200,8 @@ class Recorder(DispatchMode):
         return stream_at(len(known))
 
     @private.never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For any operator that is not known to be ordinary."""
         facts = FACTS.get(id(func))
         if facts is None and not isinstance(func, Operator):
             self.object_to(f"{func} is a higher-order operator")
@@ -239,7 +245,7 @@ class Recorder(DispatchMode):
                 self._retire(target)
 
     def _retire(self, tensor: Tensor) -> None:
-        self.tensors[self._slots.pop(id(tensor)).index] = tensor.detach()
+        self.tensors[self.slots.pop(id(tensor)).index] = tensor.detach()
 
     def _with_tensor_index(self, operator: Operator, encoded: tuple[Any, ...]) -> tuple[Any, ...]:
         """`x[i]` with a 0-d tensor reads it into Python. Put the tensor back, here and in the backward."""
@@ -255,49 +261,43 @@ class Recorder(DispatchMode):
     def _record(self, facts: Facts, args: Any, kwargs: Any) -> Any:
         operator = facts.operator
         rules = self._rules(operator)
-        encoded = self._encode(args, rules.takes_numbers)
-        named = (
-            tuple(zip(kwargs, self._encode(kwargs.values(), rules.takes_numbers), strict=True))
-            if kwargs
-            else ()
+        writes, draws = (
+            facts.written or facts.updates_statistics,
+            facts.is_random and not rules.is_deterministic,
+        )
+        has_detail = facts.is_read or rules.static_argument is not None or operator is _AS_STRIDED
+        if not (writes or draws or has_detail or facts.reshapes_in_place):
+            self.ordinary[id(operator)] = facts.call, rules.takes_numbers, rules.may_decline
+        encoded, named = (
+            self.encode(args, rules.takes_numbers),
+            self.encode_named(kwargs, rules.takes_numbers),
         )
         if self.values_read or self.pending_index:
             encoded = self._with_tensor_index(operator, encoded)
-        if facts.written or facts.updates_statistics:
+        if writes:
             self._check_writes(OperatorCall(operator, encoded, named, (), False, None))
         if facts.reshapes_in_place:
             if encoded[0] in self.captured:
                 self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
             self._retire(args[0])
 
-        if facts.is_random and not rules.is_deterministic:
+        if draws:
             draw = OperatorCall(operator, encoded, named, (), False, None)
             returned = self.on_draw(draw, lambda: facts.call(*args, **kwargs))
         else:
             returned = facts.call(*args, **kwargs)
-        results: list[Slot | None] = []
-        detail: Any = None
+        detail: Any
         if facts.is_read:
             self.on_read(operator)
-            (detail,) = self._encode([returned], True)
+            results: tuple[Slot | None, ...] = ()
+            (detail,) = self.encode([returned], True)
         else:
-            for result in (returned,) if isinstance(returned, Tensor) else as_results(returned):
-                if isinstance(result, Tensor):
-                    results.append(self._slots.get(id(result)) or self.add(result))
-                    detail = result.dtype
-                    continue
-                results.append(None)
-                if result is not None:
-                    self.on_hidden_read(str(operator))
+            results, detail = self.results(operator, returned)
         if rules.static_argument is not None:
             detail = self._contents(encoded[rules.static_argument])
-        elif operator is aten.as_strided.default:
+        elif operator is _AS_STRIDED:
             detail = args[0].storage_offset()
-        if rules.may_decline:
-            self.lines[len(self.calls)] = user_line()
-        self.calls.append(
-            OperatorCall(operator, encoded, named, tuple(results), torch.is_grad_enabled(), detail)
-        )
+        self.append(operator, encoded, named, results, detail, rules.may_decline)
         return returned
 
     def _contents(self, slot: Slot) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from ..trees import Leaves
 from .autograd_graph import edge_of, nodes_between, outside_backward
 from .backward import Backward, record_backward
 from .effects import StepRecorder, overwrite
-from .functions import step_setting, watching
+from .functions import FunctionWatcher, StepSetting
 from .operators import Rules, facts_of
 from .state import Changes, Place
 from .trace import Number, Slot, Trace, slot_at
@@ -94,7 +94,7 @@ class Recording:
         self._first_node = private.next_node_number()
         originals = {} if is_first else dict(zip(map(id, self.carry), self.given, strict=True))
         versions = private.versions(self.given)
-        with step_setting(), watching(recorder, originals):
+        with StepSetting(), recorder, FunctionWatcher(recorder, originals):
             self.new_carry, self.y = step(self.carry, self.x, args)
         # The carry may also be one part of a tensor that the step writes to elsewhere.
         self._shares_start = private.versions(self.given) != versions
@@ -280,7 +280,7 @@ class Recording:
 
     def record_backward(self) -> None:
         arguments = self._nodes, self._input_edges(), self._output_edges, self._first_node
-        with step_setting():
+        with StepSetting():
             self.backward = outside_backward(lambda: record_backward(self.recorder, *arguments))
         self.check()
         self._check_captures_are_outsiders()

@@ -1,11 +1,11 @@
 """Functions that are spelt another way while a step is recorded, with the same result."""
 
-from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._native.scan import is_basic_index
 from .. import torch_private as private
 
 # A longer sequence is better left to torch's fused kernel.
@@ -20,17 +20,11 @@ def _is_position(part: Any) -> bool:
     return type(part) is Tensor and part.ndim == 0 and part.dtype in (torch.int32, torch.int64)
 
 
-def _is_basic(part: Any) -> bool:
-    if type(part) is slice:
-        return all(type(end) in (int, NoneType) for end in (part.start, part.stop, part.step))
-    return type(part) in (int, NoneType, EllipsisType)
-
-
 def assigns_at_tensor(target: Tensor, index: Any, value: Any) -> bool:
     parts = index_parts(index)
     return (
         any(map(_is_position, parts))
-        and all(_is_position(part) or _is_basic(part) for part in parts)
+        and all(_is_position(part) or is_basic_index(part) for part in parts)
         and private.is_plain(target)
         and (type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value)))
     )

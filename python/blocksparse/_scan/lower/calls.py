@@ -43,6 +43,10 @@ def rules_for(operator: Operator) -> Rules:
     return Rules(takes_numbers, may_decline=not operator.is_view) if entry is None else entry.rules
 
 
+def _rules_without_numbers(operator: Operator) -> Rules:
+    return rules_for(operator)._replace(takes_numbers=False)
+
+
 def draws(call: OperatorCall) -> bool:
     return facts_of(call.operator).is_random and not rules_for(call.operator).is_deterministic
 
@@ -172,9 +176,7 @@ class Lowering:
         """Run torch's definition on examples: the recorder, and the slots that it gave the call's tensors."""
         examples = {slot: self._example(slot) for slot in call.operands()}
         args, kwargs = call.decoded(lambda each: examples[each] if each in examples else self._example(each))
-        recorder = Recorder(
-            list(examples.values()), lambda each: rules_for(each)._replace(takes_numbers=False)
-        )
+        recorder = Recorder(list(examples.values()), _rules_without_numbers)
         recorder.is_strict = True
         try:
             with torch.no_grad(), private.without_autocast(), torch.device("cpu"), recorder:

@@ -2,6 +2,8 @@
 
 mod dictionaries;
 mod op;
+mod sieve;
+mod tape;
 mod view;
 
 use std::collections::HashMap;
@@ -182,6 +184,10 @@ fn linear_groups<'py>(py: Python<'py>, program: &str) -> PyResult<Option<Bound<'
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<op::Op>()?;
     module.add_class::<Plan>()?;
+    module.add_class::<sieve::Sieve>()?;
+    module.add_class::<tape::Tape>()?;
+    module.add_class::<tape::Vocabulary>()?;
+    module.add_function(wrap_pyfunction!(sieve::is_basic_index, module)?)?;
     module.add_function(wrap_pyfunction!(dictionaries::match_copies, module)?)?;
     module.add_function(wrap_pyfunction!(linear_groups, module)?)
 }
