@@ -328,7 +328,19 @@ OTHERS = {
     "diagonal_scatter": lambda a, b: (a.diagonal_scatter(b[:, 0], 2), a.diagonal_scatter(b[0, :3], 2, 1, 0)),
     "logit with crossed bounds": lambda a, b: torch.logit((a > b).long(), 0.6),
     "negative zero": lambda a, b: 1 / (-0.0 * a.detach().abs() + 0),
-    "cross": lambda a, b: linalg.cross(a[:, :3], b[:, :3]),
+    "cross": lambda a, b: (
+        linalg.cross(a[:, :3], b[:, :3]),
+        linalg.cross(a[:3], b[:3, :1], dim=0),
+        linalg.cross(whole(a)[:1, :3], whole(b)[:, 1:4]),
+    ),
+    "operands that repeat": lambda a, b: (
+        a[:, None].expand(-1, 3, -1).sum(-1),
+        a[:, None].expand(-1, 3, -1).sum(1),
+        a[:1, None].expand(2, 3, -1).amax((1, 2)),
+        F.cosine_similarity(a[None], b[:, None], dim=-1),
+        a[:1].expand(3, -1) @ b[:1].expand(2, -1).T,
+        a.expand(2, -1, -1) @ b.T.expand(2, -1, -1),
+    ),
     "solve": lambda a, b: (
         linalg.solve(square(a), b[:4]),
         linalg.solve(square(a).T, b[0, :4]),

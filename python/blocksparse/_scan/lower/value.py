@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import zip_longest
@@ -186,12 +186,8 @@ class Value:
         operands = [operand.expand(shape) for operand in operands]
         if 0 not in operands[0].strides:
             return self.compute(op, shape, operands, shape, kind=kind)
-        # Along an axis where every operand repeats, so does the result.
-        domain = tuple(
-            n if any(each.strides[axis] for each in operands) else 1 for axis, n in enumerate(shape)
-        )
-        reads = [operand.strided(domain, operand.strides) for operand in operands]
-        return self.compute(op, domain, reads, domain, kind=kind).expand(shape)
+        reads = _without_repeats(operands)
+        return self.compute(op, reads[0].shape, reads, reads[0].shape, kind=kind).expand(shape)
 
     def to(self, kind: str) -> Value:
         if kind == self.kind:
@@ -223,6 +219,8 @@ class Value:
             result = self.constant(_IDENTITIES[name] if math.prod(shape) else 0, shape)
         elif shape == self.shape:
             result = self
+        elif (distinct := _without_repeats([self], folded)[0]).shape != self.shape:
+            result = distinct.fold(name, folded).expand(shape)
         elif name == "sum" and node.only_op() == _MUL and self.is_whole_node():
             factors = [
                 Value(self.graph, at, self.shape, strides, offset)
@@ -290,6 +288,15 @@ class Value:
         raise TypeError("the value is not known until the program runs")
 
 
+def _without_repeats(operands: Sequence[Value], folded: Collection[int] = ()) -> list[Value]:
+    """Along an axis where every operand repeats, so does the result, unless that axis is folded."""
+    domain = [
+        extent if axis in folded or any(each.strides[axis] for each in operands) else 1
+        for axis, extent in enumerate(operands[0].shape)
+    ]
+    return [each.strided(domain, each.strides) for each in operands]
+
+
 def dot(a: Value, b: Value, axes: Sequence[int], keepdim: bool = True) -> Value:
     """The sum of `a * b` over `axes`, with no node for the product."""
     domain = broadcast_shape(a.shape, b.shape)
@@ -297,7 +304,9 @@ def dot(a: Value, b: Value, axes: Sequence[int], keepdim: bool = True) -> Value:
     shape = tuple(1 if axis in folded else extent for axis, extent in enumerate(domain))
     if 0 in domain or shape == domain:
         return (a * b).fold("sum", axes, keepdim)
-    result = a.compute(Op.dot(), domain, [a.expand(domain), b.to(a.kind).expand(domain)], shape)
+    reads = _without_repeats([a.expand(domain), b.to(a.kind).expand(domain)], folded)
+    distinct = tuple(map(min, shape, reads[0].shape))
+    result = a.compute(Op.dot(), reads[0].shape, reads, distinct).expand(shape)
     return result if keepdim else result.reshape([n for axis, n in enumerate(shape) if axis not in folded])
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ...errors import Declined
+from ..assemble import concatenate
 from ..table import Context, Group
 from ..value import Value, dot, where
 from .pointwise import exp, log
@@ -20,6 +21,12 @@ def mm(context: Context, a: Value, b: Value) -> Value:
 @entry("mv", "dot", "vdot")
 def mv(context: Context, a: Value, b: Value) -> Value:
     return dot(a, b, [-1], keepdim=False)
+
+
+@entry("linalg_cross")
+def cross(context: Context, a: Value, b: Value, dim: int = -1) -> Value:
+    left, right = ([each.narrow(dim, at % 3, 1) for at in range(5)] for each in (a, b))
+    return concatenate([left[at] * right[at + 1] - left[at + 1] * right[at] for at in (1, 2, 3)], dim)
 
 
 def _scaled_sum(name: str, product: str) -> None:
