@@ -9,9 +9,9 @@ from torch import Tensor
 from .._backend import user_frame
 from .._cache import Cache
 from . import torch_private as private
+from .capture.holders import MISSING
 from .capture.operators import default_rules
 from .capture.probe import roots_of
-from .capture.reach import MISSING
 from .capture.recording import Recording
 from .capture.state import Place, Snapshot
 from .problem import Problem

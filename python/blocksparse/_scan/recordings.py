@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from . import torch_private as private
-from .capture.reach import OPAQUE, SCALARS, Unwatched, shared_generators
+from .capture.holders import OPAQUE
+from .capture.reach import SCALARS, Unwatched, shared_generators
 from .capture.recording import InPlace
 from .capture.state import Snapshot
 from .problem import Problem

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..capture.reach import SCALARS, own_classes, slot_names
+from ..capture.holders import slot_names
+from ..capture.reach import SCALARS, own_classes
 from ..errors import Declined
 from ..plain import PlainLoop
 from ..problem import Problem

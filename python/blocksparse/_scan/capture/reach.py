@@ -4,7 +4,6 @@ It follows closures, default arguments, attributes, items and hooks. Of globals,
 the code that it has found mentions by name. It does not enter the code of torch, NumPy or the standard library.
 """
 
-import ctypes
 import dis
 import gc
 import logging
@@ -12,7 +11,6 @@ import random
 import sys
 import threading
 import weakref
-import zlib
 from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -23,8 +21,6 @@ from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
-    GeneratorType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -36,15 +32,31 @@ import numpy as np
 import torch
 
 from .. import torch_private as private
+from .holders import (
+    ATTRIBUTES,
+    BUFFER,
+    CELLS,
+    CLASS_ATTRIBUTES,
+    DEFAULTS,
+    ELEMENTS,
+    GLOBALS,
+    ITEMS,
+    MOST_COPIED_BYTES,
+    OPAQUE,
+    SLOTS,
+    Access,
+    Holder,
+    Variables,
+    instance_dict,
+    slot_names,
+)
 
 MOST_OBJECTS = 20_000
 # Of a longer container only so many items are entered, and only if some code mentions its name.
 MOST_ITEMS = 1000
-_MOST_COPIED_BYTES = 1 << 20
 # The flag of a class that was made at run time.
 _HEAP_TYPE = 1 << 9
 
-MISSING = object()
 SCALARS = frozenset((bool, int, float, complex, str, bytes, NoneType, range, torch.Size))
 BUILT_IN_CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset))
 _ENDS = {*SCALARS, torch.dtype, torch.device, CodeType, object}
@@ -55,6 +67,10 @@ _CALLED_BY_TORCH = frozenset(("forward", "backward", "setup_context"))
 _CALLED_BY_CLASS = frozenset(("__init__", "__new__", "__post_init__"))
 
 
+# `Holder(...)`, without a call of Python.
+_new_holder: Callable[[tuple[Any, ...]], Holder] = partial(tuple.__new__, Holder)
+
+
 class Unwatched:
     """The search does not enter instances of this class."""
 
@@ -62,171 +78,6 @@ class Unwatched:
 
 
 _CLOSED = (Unwatched, torch.Tensor, torch.Generator, logging.Logger, threading.Thread, np.generic, Enum)
-
-
-class Access(NamedTuple):
-    """How one side of an object is read, written and spelt."""
-
-    read: Callable[[Any], dict[Any, Any] | list[Any]]
-    # Takes the object, a key and a value, which may be `MISSING`. `None` where there are no keys to assign to.
-    assign: Callable[[Any, Any, Any], None] | None
-    # The format of a key in the name of a variable. "{1}" drops the path before it.
-    spelling: str
-    # Takes the object, and what was read.
-    refill: Callable[[Any, Any], None] | None = None
-
-
-def instance_dict(thing: Any) -> dict[str, Any] | None:
-    """Its attributes, without running any of its code."""
-    if isinstance(thing, threading.local):
-        return vars(thing)
-    try:
-        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return None
-
-
-def _read_items(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    """A subclass may make a new value at each look-up. An `OrderedDict` keeps its order apart from its items."""
-    if type(mapping) is dict:
-        return mapping.copy()
-    if not dict.__len__(mapping):
-        return {}
-    return dict(OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else dict.items(mapping))
-
-
-def _set_item(mapping: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        mapping.pop(key, None)
-    else:
-        mapping[key] = value
-
-
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
-    base: Any = type if isinstance(owner, type) else object
-    if value is MISSING:
-        base.__delattr__(owner, name)
-    else:
-        base.__setattr__(owner, name, value)
-
-
-def _read_cells(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: (gc.get_referents(cell) or [MISSING])[0] for name, cell in cells}
-
-
-def _set_cell(function: Any, name: str, value: Any) -> None:
-    cell = function.__closure__[function.__code__.co_freevars.index(name)]
-    if value is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-
-
-def _read_defaults(function: FunctionType) -> dict[str, Any]:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    return dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)) | (
-        function.__kwdefaults__ or {}
-    )
-
-
-@lru_cache(maxsize=1024)
-def slot_names(kind: Any) -> tuple[str, ...]:
-    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return tuple(
-        name for base in declaring for name, each in vars(base).items() if type(each) is MemberDescriptorType
-    )
-
-
-def _read_buffer(buffer: Any) -> list[Any]:
-    numbers = np.asarray(buffer)
-    if numbers.nbytes <= _MOST_COPIED_BYTES:
-        return [numbers.tobytes()]
-    memory: Any = (
-        numbers.tobytes() if numbers.dtype.hasobject else np.ascontiguousarray(numbers).view(np.uint8)
-    )
-    return [zlib.crc32(memory)]
-
-
-def _refill_buffer(buffer: Any, contents: list[Any]) -> None:
-    numbers = np.asarray(buffer)
-    if isinstance(contents[0], bytes) and len(contents[0]) == numbers.nbytes and not numbers.dtype.hasobject:
-        numbers[...] = np.frombuffer(contents[0], numbers.dtype).reshape(numbers.shape)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, (set, dict)) else container.extend)(contents)
-
-
-def _read_opaque(thing: Any) -> list[Any]:
-    """An iterator or a random generator written in C shows its state only as its own bytes and what it refers to."""
-    state: Any
-    if isinstance(thing, GeneratorType):
-        state = None if thing.gi_frame is None else thing.gi_frame.f_lasti
-    elif isinstance(thing, random.SystemRandom):
-        state = thing.random()
-    else:
-        header = object.__basicsize__
-        state = ctypes.string_at(id(thing) + header, type(thing).__basicsize__ - header)
-    return [state, *gc.get_referents(thing)]
-
-
-class Variables(NamedTuple):
-    namespace: dict[str, Any]
-    names: tuple[str, ...]
-
-
-ITEMS = Access(_read_items, _set_item, "{0}[{1!r}]", _refill)
-ATTRIBUTES = Access(_read_items, _set_item, "{0}.{1}")
-CLASS_ATTRIBUTES = Access(lambda kind: dict(vars(kind)), _set_attribute, "{0}.{1}")
-SLOTS = Access(
-    lambda thing: {name: getattr(thing, name, MISSING) for name in slot_names(thing.__class__)},
-    _set_attribute,
-    "{0}.{1}",
-)
-CELLS = Access(_read_cells, _set_cell, "{1}")
-GLOBALS = Access(
-    lambda owner: {name: owner.namespace.get(name, MISSING) for name in owner.names},
-    lambda owner, name, value: _set_item(owner.namespace, name, value),
-    "{1}",
-)
-DEFAULTS = Access(_read_defaults, None, "{1}")
-ELEMENTS = Access(list, None, "{0}[{1}]", _refill)
-BUFFER = Access(_read_buffer, None, "{0}", _refill_buffer)
-OPAQUE = Access(_read_opaque, None, "{0}")
-
-
-class Holder(NamedTuple):
-    """One side of an object, and what it held when it was found."""
-
-    owner: Any
-    access: Access
-    contents: Any
-    # The holder that the object was found in and its key there, or the name of a root.
-    origin: Any
-    # Whether the only ways to it lead through a global or a method.
-    is_global: bool
-
-    @property
-    def name(self) -> str:
-        return name_of(self.origin)
-
-    @property
-    def root(self) -> str:
-        origin = self.origin
-        while not isinstance(origin, str):
-            origin = origin[0].origin
-        return origin
-
-
-def name_of(origin: Any) -> str:
-    if isinstance(origin, str):
-        return origin
-    holder, key = origin
-    if key in private.MODULE_TABLES and holder.access is ATTRIBUTES:
-        return str(holder.name)
-    return str(holder.access.spelling.format(holder.name, key))
 
 
 class Mentions(NamedTuple):
@@ -274,18 +125,18 @@ def shared_generators() -> dict[str, Any]:
     return found
 
 
-def _is_opaque(thing: Any) -> bool:
-    if (module := sys.modules.get("numpy.random")) is not None and isinstance(
-        thing, (module.Generator, module.RandomState, module.BitGenerator)
+def _is_opaque(kind: type) -> bool:
+    if (module := sys.modules.get("numpy.random")) is not None and issubclass(
+        kind, (module.Generator, module.RandomState, module.BitGenerator)
     ):
         return True
-    advance = getattr(type(thing), "__next__", None)
-    return isinstance(thing, random.Random) or not (advance is None or isinstance(advance, FunctionType))
+    advance = getattr(kind, "__next__", None)
+    return issubclass(kind, random.Random) or not (advance is None or isinstance(advance, FunctionType))
 
 
 def _is_large(thing: Any) -> bool:
     if isinstance(thing, np.ndarray):
-        return thing.nbytes > _MOST_COPIED_BYTES
+        return thing.nbytes > MOST_COPIED_BYTES
     return isinstance(thing, (list, dict, set, deque, tuple)) and len(thing) > MOST_ITEMS
 
 
@@ -315,7 +166,8 @@ class Search:
             thing, origin = (far if is_global else near).popleft()
             if id(thing) not in self.found:
                 self.found[id(thing)] = thing
-                self._enter(thing, origin, is_global)
+                for enter in _entrances(type(thing)):  # type: ignore[arg-type]
+                    enter(self, thing, origin, is_global)
         self.is_cut |= bool(near)
 
     def _push(self, things: Iterable[Any], origin: Any, is_global: bool) -> None:
@@ -328,7 +180,7 @@ class Search:
 
     def _hold(self, owner: Any, access: Access, origin: Any, is_global: bool, follows: bool = True) -> Holder:
         contents = access.read(owner)
-        holder = Holder(owner, access, contents, origin, is_global)
+        holder = _new_holder((owner, access, contents, origin, is_global))
         self.holders.append(holder)
         if follows and contents:
             pairs = contents.items() if type(contents) is dict else enumerate(contents)
@@ -354,29 +206,27 @@ class Search:
                 is_method = holder.access is CLASS_ATTRIBUTES and hasattr(type(value), "__get__")
                 self._queues[holder.is_global or is_method].append((value, (holder, key)))
 
-    def _enter(self, thing: Any, origin: Any, is_global: bool) -> None:
-        kind = type(thing)
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
-            self._hold(thing.__dict__, ATTRIBUTES, origin, is_global)
-        elif kind is FunctionType:
-            self._enter_function(thing, origin, is_global)
-        elif kind in (MethodType, BuiltinMethodType, MethodWrapperType):
-            self._push([thing.__self__], "self" if kind is MethodType else origin, is_global)
-            self._push([getattr(thing, "__func__", None)], origin, True)
-        elif kind in (partial, property, staticmethod, classmethod):
-            self._push(gc.get_referents(thing), origin, is_global)
-        elif kind is weakref.ref:
-            self._push([thing()], origin, is_global)
-        elif isinstance(thing, type):
-            self.names |= _CALLED_BY_CLASS
-            self._enter_classes(thing, is_global)
-        elif isinstance(thing, ModuleType):
-            if not is_library(thing.__name__):
-                self._modules.append((thing, set()))
-            elif thing.__name__.endswith("random"):
-                self.names.add("random")
-        elif not isinstance(thing, _CLOSED):
-            self._enter_object(thing, origin, is_global)
+    def _enter_tensor(self, tensor: torch.Tensor, origin: Any, is_global: bool) -> None:
+        self._hold(tensor.__dict__, ATTRIBUTES, origin, is_global)
+
+    def _enter_method(self, method: Any, origin: Any, is_global: bool) -> None:
+        self._push([method.__self__], "self" if type(method) is MethodType else origin, is_global)
+        self._push([getattr(method, "__func__", None)], origin, True)
+
+    def _enter_wrapper(self, wrapper: Any, origin: Any, is_global: bool) -> None:
+        self._push(
+            [wrapper()] if type(wrapper) is weakref.ref else gc.get_referents(wrapper), origin, is_global
+        )
+
+    def _enter_class(self, kind: type, _: Any, is_global: bool) -> None:
+        self.names |= _CALLED_BY_CLASS
+        self._enter_bases(kind, is_global)
+
+    def _enter_module(self, module: ModuleType, *_: Any) -> None:
+        if not is_library(module.__name__):
+            self._modules.append((module, set()))
+        elif module.__name__.endswith("random"):
+            self.names.add("random")
 
     def _enter_function(self, function: FunctionType, origin: Any, is_global: bool) -> None:
         if function.__closure__:
@@ -392,7 +242,7 @@ class Search:
             self._hold(Variables(function.__globals__, mentioned.globals), GLOBALS, origin, True)
         self._push(map(sys.modules.get, mentioned.imports), origin, True)
 
-    def _enter_classes(self, kind: type, is_global: bool) -> None:
+    def _enter_bases(self, kind: type, is_global: bool) -> None:
         for base in own_classes(kind):
             if id(base.__mro__) not in self.found:
                 self.found[id(base.__mro__)], self.has_user_code = base, True
@@ -401,34 +251,69 @@ class Search:
                 self._follow_attributes(holder, [n for n in sorted(special) if callable(holder.contents[n])])
                 self._waiting.append((holder, holder.contents.keys() - special))
 
-    def _enter_object(self, thing: Any, origin: Any, is_global: bool) -> None:
-        if isinstance(thing, dict):
-            is_table = not isinstance(origin, str) and origin[1] in private.MODULE_TABLES
-            self._hold(thing, ATTRIBUTES if is_table else ITEMS, origin, is_global)
-        elif isinstance(thing, (list, deque, set)):
-            self._hold(thing, ELEMENTS, origin, is_global)
-        elif isinstance(thing, (tuple, frozenset)):
-            # It cannot change, so it is only a name for what it holds.
-            self._follow(Holder(thing, ELEMENTS, (), origin, is_global), islice(enumerate(thing), MOST_ITEMS))
-        elif isinstance(thing, (bytearray, array)) or (
-            isinstance(thing, np.ndarray) and thing.flags.writeable
-        ):
-            self._hold(thing, BUFFER, origin, is_global)
-        elif _is_opaque(thing):
-            self._hold(thing, OPAQUE, origin, is_global)
+    def _enter_dictionary(self, items: dict[Any, Any], origin: Any, is_global: bool) -> None:
+        is_table = type(origin) is tuple and origin[1] in private.MODULE_TABLES
+        self._hold(items, ATTRIBUTES if is_table else ITEMS, origin, is_global)
+
+    def _enter_collection(self, elements: Any, origin: Any, is_global: bool) -> None:
+        self._hold(elements, ELEMENTS, origin, is_global)
+
+    def _enter_tuple(self, elements: Any, origin: Any, is_global: bool) -> None:
+        """It cannot change, so it is only a name for what it holds."""
+        self._follow(
+            Holder(elements, ELEMENTS, (), origin, is_global), islice(enumerate(elements), MOST_ITEMS)
+        )
+
+    def _enter_buffer(self, buffer: Any, origin: Any, is_global: bool) -> None:
+        if not isinstance(buffer, np.ndarray) or buffer.flags.writeable:
+            self._hold(buffer, BUFFER, origin, is_global)
+
+    def _enter_opaque(self, thing: Any, origin: Any, is_global: bool) -> None:
+        self._hold(thing, OPAQUE, origin, is_global)
+
+    def _enter_attributes(self, thing: Any, origin: Any, is_global: bool) -> None:
         kind: Any = type(thing)
-        if kind in BUILT_IN_CONTAINERS:
-            return
         if slot_names(kind):
             self._hold(thing, SLOTS, origin, is_global)
         if type(attributes := instance_dict(thing)) is dict:
             holder = self._hold(attributes, ATTRIBUTES, origin, is_global, follows=False)
-            idle = _IDLE_FIELDS if isinstance(thing, torch.nn.Module) else ()
-            keys = [
-                key for key, value in holder.contents.items() if type(value) not in _ENDS and key not in idle
-            ]
-            waiting = {key for key in keys if not self._follows_all or _is_large(holder.contents[key])}
-            self._follow_attributes(holder, [key for key in keys if key not in waiting])
-            if waiting:
-                self._waiting.append((holder, waiting))
-        self._enter_classes(kind, is_global)
+            contents, idle = holder.contents, _IDLE_FIELDS if issubclass(kind, torch.nn.Module) else ()
+            if keys := [
+                key for key, value in contents.items() if key not in idle and type(value) not in _ENDS
+            ]:
+                waiting = {key for key in keys if not self._follows_all or _is_large(contents[key])}
+                self._follow(holder, [(key, contents[key]) for key in keys if key not in waiting])
+                if waiting:
+                    self._waiting.append((holder, waiting))
+        self._enter_bases(kind, is_global)
+
+
+_Entrance = Callable[[Search, Any, Any, bool], None]
+
+_BY_TYPE: dict[type, _Entrance] = {
+    **dict.fromkeys((torch.Tensor, torch.nn.Parameter), Search._enter_tensor),
+    FunctionType: Search._enter_function,
+    **dict.fromkeys((MethodType, BuiltinMethodType, MethodWrapperType), Search._enter_method),
+    **dict.fromkeys((partial, property, staticmethod, classmethod, weakref.ref), Search._enter_wrapper),
+}
+_CONTENTS: dict[tuple[type, ...], _Entrance] = {
+    (dict,): Search._enter_dictionary,
+    (list, deque, set): Search._enter_collection,
+    (tuple, frozenset): Search._enter_tuple,
+    (bytearray, array, np.ndarray): Search._enter_buffer,
+}
+
+
+@lru_cache(maxsize=1024)
+def _entrances(kind: type) -> tuple[_Entrance, ...]:
+    """The ways into an object of this type."""
+    if kind in _BY_TYPE:
+        return (_BY_TYPE[kind],)
+    if issubclass(kind, (type, ModuleType)):
+        return (Search._enter_class if issubclass(kind, type) else Search._enter_module,)
+    if issubclass(kind, _CLOSED):
+        return ()
+    contents = [enter for bases, enter in _CONTENTS.items() if issubclass(kind, bases)]
+    if not contents and _is_opaque(kind):
+        contents.append(Search._enter_opaque)
+    return tuple(contents) if kind in BUILT_IN_CONTAINERS else (*contents, Search._enter_attributes)

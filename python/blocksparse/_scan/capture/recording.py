@@ -18,7 +18,7 @@ from .effects import StepRecorder, overwrite
 from .functions import FunctionWatcher, StepSetting
 from .operators import Rules, facts_of
 from .state import Changes, Place
-from .trace import Number, Slot, Trace, slot_at
+from .trace import Number, OperatorCall, Slot, Trace, slot_at
 
 
 class InPlace(NamedTuple):
@@ -55,6 +55,13 @@ class HiddenCarry(NamedTuple):
     # Its value before the step, and where the gradient of that goes.
     start: Tensor
     edge: Hashable
+
+
+class _Calls(tuple[OperatorCall, ...]):
+    """A part of a key. Operators are slow to hash, and quick to compare."""
+
+    __slots__ = ()
+    __hash__ = tuple.__len__
 
 
 def _edge(tensor: Tensor) -> Hashable:
@@ -312,7 +319,7 @@ class Recording:
         recorder = self.recorder
         inputs = self.carry + self.x + list(map(recorder.tensor, recorder.captured)) + recorder.fresh_values
         return (
-            tuple(recorder.calls),
+            _Calls(recorder.calls),
             (len(self.carry), len(self.x), self.forward_calls, recorder.device, self._has_own_derivatives()),
             tuple(
                 [(leaf.shape, leaf.stride(), leaf.dtype, leaf.is_conj(), leaf.is_neg()) for leaf in inputs]

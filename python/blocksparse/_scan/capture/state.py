@@ -16,21 +16,18 @@ from torch import Tensor
 
 from ..._native.scan import match_copies
 from .. import torch_private as private
-from .reach import (
+from .holders import (
     ATTRIBUTES,
-    BUILT_IN_CONTAINERS,
     CLASS_ATTRIBUTES,
     GLOBALS,
     ITEMS,
     MISSING,
     OPAQUE,
-    SCALARS,
     Holder,
-    Search,
     instance_dict,
     name_of,
-    shared_generators,
 )
+from .reach import BUILT_IN_CONTAINERS, SCALARS, Search, shared_generators
 
 _DEEPEST_VALUE = 8
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from .reach import ATTRIBUTES, MISSING, Search, is_library, mentions, shared_generators
+from .holders import ATTRIBUTES, MISSING
+from .reach import Search, is_library, mentions, shared_generators
 from .state import Change
 
 # With these, code reaches attributes that it does not name.
