@@ -1,5 +1,7 @@
 //! Factorisations and solves of small matrices, one matrix at a time, by the textbook algorithms.
 
+use std::array::from_fn;
+
 use blocksparse_simd::{Real, memory};
 use bytemuck::cast_slice_mut;
 
@@ -13,6 +15,9 @@ use crate::ir::{DType, Op};
 /// A larger work matrix is not left in the scratch, which outlives the call.
 const MOST_KEPT_WORDS: usize = 1 << 13;
 
+/// The most right-hand sides that are solved for at once.
+const MOST_SIDES: usize = 8;
+
 pub struct Matrices {
     op: Op,
     dtype: DType,
@@ -22,7 +27,37 @@ pub struct Matrices {
     core: Vec<Axis>,
 }
 
+/// Where the elements of one matrix of the batch are.
+#[derive(Clone, Copy)]
+struct Layout {
+    start: isize,
+    down: isize,
+    right: isize,
+}
+
+impl Layout {
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> usize {
+        (self.start + row as isize * self.down + column as isize * self.right) as usize
+    }
+
+    #[inline(always)]
+    fn load<T: Copy>(self, source: &[T], dense: &mut [T], [rows, columns]: [usize; 2]) {
+        for row in 0..rows {
+            (0..columns).for_each(|column| dense[row * columns + column] = source[self.at(row, column)]);
+        }
+    }
+
+    #[inline(always)]
+    fn store<T: Copy>(self, dense: &[T], target: &mut [T], [rows, columns]: [usize; 2]) {
+        for row in 0..rows {
+            (0..columns).for_each(|column| target[self.at(row, column)] = dense[row * columns + column]);
+        }
+    }
+}
+
 /// Row-major `n x n` factors in place, with partial pivoting. `pivots` counts from 1, as LAPACK's do.
+#[inline(always)]
 fn lu<T: Real>(a: &mut [T], pivots: &mut [T], n: usize) {
     for k in 0..n {
         let larger =
@@ -40,6 +75,7 @@ fn lu<T: Real>(a: &mut [T], pivots: &mut [T], n: usize) {
     }
 }
 
+#[inline(always)]
 fn cholesky<T: Real>(a: &mut [T], n: usize) {
     for i in 0..n {
         for j in 0..=i {
@@ -50,21 +86,15 @@ fn cholesky<T: Real>(a: &mut [T], n: usize) {
     }
 }
 
-/// Solves in place for the `n x width` matrix `x`, with one triangle of `a`.
+/// Solves in place for `W` vectors side by side, with one triangle of the row-major `a`.
 #[inline(always)]
-fn substitute<T: Real>(
-    a: impl Fn(usize, usize) -> T,
-    x: &mut [T],
-    [n, width]: [usize; 2],
-    lower: bool,
-    unit: bool,
-) {
+fn substitute<T: Real, const W: usize>(a: &[T], x: &mut [[T; W]], lower: bool, unit: bool) {
+    let n = x.len();
     for step in 0..n {
         let (i, known) = if lower { (step, 0..step) } else { (n - 1 - step, n - step..n) };
-        for k in 0..width {
-            let rest = known.clone().fold(x[i * width + k], |rest, j| rest - a(i, j) * x[j * width + k]);
-            x[i * width + k] = if unit { rest } else { rest / a(i, i) };
-        }
+        let row = &a[i * n..][..n];
+        let rest = known.fold(x[i], |rest, j| from_fn(|k| rest[k] - row[j] * x[j][k]));
+        x[i] = if unit { rest } else { from_fn(|k| rest[k] / row[i]) };
     }
 }
 
@@ -87,59 +117,82 @@ impl Matrices {
     fn run_as<T: Real>(&self, memory: &mut Memory, slot: usize) -> Result<()> {
         let (target, readable, scratch) = memory.split::<T>(&self.spans[0], slot);
         let (n, last) = (self.core[0].extent, self.spans.len() - 1);
-        // The work matrix starts as the last operand and ends as the result: `[i, j]` or, for a solve, `[i, k]`.
-        let columns = &self.core[if last == 1 { 1 } else { 2 }];
-        let (rows, width) = (&self.core[0], columns.extent);
-        let (len, mut large) = (n * width + n, Vec::new());
+        let (len, mut large) = (n * n + n * MOST_SIDES, Vec::new());
         let words = if len <= MOST_KEPT_WORDS { &mut scratch.words } else { &mut large };
         if words.len() < len {
             *words = memory::zeroed(len);
         }
-        let (x, pivots) = cast_slice_mut::<u64, T>(words)[..len].split_at_mut(n * width);
+        let work = cast_slice_mut::<u64, T>(words);
         let sources: [&[T]; 3] = [1, 2.min(last), last].map(|operand| readable.get(&self.spans[operand]));
-        let mut starts: [isize; 4] = std::array::from_fn(|operand| self.spans[operand.min(last)].origin);
-        walk(&self.batch, &mut starts, &mut |starts| {
-            let at = |operand: usize, i: usize, axis: &Axis, j: usize| {
-                (starts[operand] + i as isize * rows.strides[operand] + j as isize * axis.strides[operand])
-                    as usize
+        let mut starts: [isize; 4] = from_fn(|operand| self.spans[operand.min(last)].origin);
+        let has_one_side = last == 1 || self.core[2].extent == 1;
+        macro_rules! choose {
+            ($($rows:literal)*) => {
+                match (n, has_one_side) {
+                    $(($rows, true) => Self::run_one::<T, $rows, 1>, ($rows, false) => Self::run_one::<T, $rows, 4>,)*
+                    (_, true) => Self::run_one::<T, 0, 1>,
+                    (_, false) => Self::run_one::<T, 0, MOST_SIDES>,
+                }
             };
-            let a = |i: usize, j: usize| sources[0][at(1, i, &self.core[1], j)];
-            for (i, row) in x.chunks_exact_mut(width).enumerate() {
-                row.iter_mut()
-                    .enumerate()
-                    .for_each(|(j, value)| *value = sources[2][at(last, i, columns, j)]);
+        }
+        let run = choose!(2 3 4 5 6);
+        walk(&self.batch, &mut starts, &mut |starts| run(self, target, sources, starts, work))
+    }
+
+    /// `N` is the number of rows, or 0 if it is not known: the loops of a tiny matrix must be unrolled to be quick.
+    /// The sources are the matrix, the pivots and the right-hand sides, of which it takes `W` at a time.
+    fn run_one<T: Real, const N: usize, const W: usize>(
+        &self,
+        target: &mut [T],
+        sources: [&[T]; 3],
+        starts: &[isize],
+        work: &mut [T],
+    ) -> Result<()> {
+        let (n, last) = (if N == 0 { self.core[0].extent } else { N }, self.spans.len() - 1);
+        let layout = |operand: usize, columns: usize| Layout {
+            start: starts[operand],
+            down: self.core[0].strides[operand],
+            right: self.core[columns].strides[operand],
+        };
+        let (a, x) = work[..n * n + n * W].split_at_mut(n * n);
+        let (given, is_transposed) = (layout(1, 1), self.op == Op::LuSolve { transposed: true });
+        let given =
+            if is_transposed { Layout { down: given.right, right: given.down, ..given } } else { given };
+        given.load(sources[0], a, [n, n]);
+        if last == 1 {
+            let result = layout(0, 1);
+            if self.op == Op::Lu {
+                lu(a, x, n);
+                Layout { start: result.start + self.core[2].strides[0], ..result }.store(x, target, [1, n]);
+            } else {
+                cholesky(a, n);
             }
-            let swap_rows = |x: &mut [T], i: usize| {
-                let pivot = (sources[1][at(2, i, columns, 0)].as_f64() as usize).wrapping_sub(1);
-                if pivot >= n {
-                    return Err(BAD_INDEX);
-                }
-                (0..width).for_each(|k| x.swap(i * width + k, pivot * width + k));
-                Ok(())
-            };
-            match self.op {
-                Op::Lu => {
-                    lu(x, pivots, n);
-                    let plane = self.core[2].strides[0];
-                    (0..n).for_each(|j| target[at(0, 0, columns, j).wrapping_add_signed(plane)] = pivots[j]);
-                }
-                Op::LowerSolve { unit } => substitute(a, x, [n, width], true, unit),
-                Op::LuSolve { transposed: false } => {
-                    (0..n).try_for_each(|i| swap_rows(x, i))?;
-                    substitute(a, x, [n, width], true, true);
-                    substitute(a, x, [n, width], false, false);
-                }
-                Op::LuSolve { transposed: true } => {
-                    substitute(|i, j| a(j, i), x, [n, width], true, false);
-                    substitute(|i, j| a(j, i), x, [n, width], false, true);
-                    (0..n).rev().try_for_each(|i| swap_rows(x, i))?;
-                }
-                _ => cholesky(x, n),
+            result.store(a, target, [n, n]);
+            return Ok(());
+        }
+        let (pivots, sides, result) = (layout(2, 2), layout(last, 2), layout(0, 2));
+        let swap = |x: &mut [[T; W]], i: usize| {
+            let pivot = (sources[1][pivots.at(i, 0)].as_f64() as i32 as usize).wrapping_sub(1);
+            (pivot < n).then(|| x.swap(i, pivot)).ok_or(BAD_INDEX)
+        };
+        let (x, width) = (&mut x.as_chunks_mut::<W>().0[..n], self.core[2].extent);
+        for first in (0..width).step_by(W) {
+            // The last side fills what is left of its group.
+            let columns: [usize; W] = from_fn(|k| (first + k).min(width - 1));
+            (0..n).for_each(|i| x[i] = from_fn(|k| sources[2][sides.at(i, columns[k])]));
+            if let Op::LowerSolve { unit } = self.op {
+                substitute(a, x, true, unit);
+            } else if is_transposed {
+                substitute(a, x, true, false);
+                substitute(a, x, false, true);
+                (0..n).rev().try_for_each(|i| swap(x, i))?;
+            } else {
+                (0..n).try_for_each(|i| swap(x, i))?;
+                substitute(a, x, true, true);
+                substitute(a, x, false, false);
             }
-            for (i, row) in x.chunks_exact(width).enumerate() {
-                row.iter().enumerate().for_each(|(j, &value)| target[at(0, i, columns, j)] = value);
-            }
-            Ok(())
-        })
+            (0..n).for_each(|i| (0..W).for_each(|k| target[result.at(i, columns[k])] = x[i][k]));
+        }
+        Ok(())
     }
 }

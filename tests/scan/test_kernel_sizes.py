@@ -1,0 +1,63 @@
+"""The built-in kernels have a form for each small size. All of them against torch, values and gradients."""
+
+import pytest
+import torch
+from torch import linalg
+
+from blocksparse import UnsupportedError, scan
+
+from .compare import assert_equals_loop, leaf
+
+
+@pytest.mark.parametrize(
+    ("rows", "sides"), [(1, 2), (2, 5), (3, 3), (4, 4), (5, 9), (6, 2), (7, 8), (9, 7), (13, 17)]
+)
+def test_solves(rows, sides):
+    def step(noise, x):
+        # The large elements are off the diagonal, so that the rows must be swapped.
+        general = noise + 4 * rows * torch.eye(rows, dtype=noise.dtype).roll(1, 0)
+        factor = linalg.cholesky(general @ general.mT)
+        solutions = [
+            (linalg.solve(general, b), torch.cholesky_solve(b, factor), linalg.solve(general.mT, b))
+            for b in (x[1], x[1][..., :1])
+        ]
+        return x[0], (factor, solutions)
+
+    xs = leaf(4, 3, rows, rows, dtype=torch.float64), leaf(4, 3, rows, sides, dtype=torch.float64)
+    assert_equals_loop(step, leaf(3, rows, rows, dtype=torch.float64), xs)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 8, 9, 16, 19])
+@pytest.mark.parametrize("count", [3, 11])
+def test_lookups(width, count):
+    def step(table, x):
+        following, index, rows = x
+        wide = (index[:, None] + torch.arange(width)) % 4
+        return following, (
+            table[index],
+            table.T[:, index],
+            table.gather(0, wide),
+            table.index_add(0, index, rows),
+            table.scatter_add(0, wide, rows),
+            # The indices repeat, and the later write stays.
+            table.scatter(0, wide, rows).detach(),
+            table.index_copy(0, index, rows).detach(),
+            table.T.index_copy(1, index, rows.T).detach(),
+        )
+
+    xs = leaf(5, 4, width), torch.randint(4, (5, count)), leaf(5, count, width)
+    assert_equals_loop(step, leaf(4, width), xs)
+
+
+@pytest.mark.parametrize("width", [1, 2, 16, 19])
+@pytest.mark.parametrize("bad", [-1, 4, 2**40])
+def test_an_index_out_of_range_is_never_used(width, bad):
+    indices = torch.zeros(9, 3, dtype=torch.int64)
+    indices[7, 2] = bad
+    for step in (
+        lambda table, index: (table * 0.5, table.index_select(0, index)),
+        lambda table, index: (table.index_add(0, index, table[:3]), None),
+    ):
+        with pytest.raises((IndexError, RuntimeError), match="out of") as caught:
+            scan(step, torch.ones(4, width), indices, backend="native")
+        assert not isinstance(caught.value, UnsupportedError)
