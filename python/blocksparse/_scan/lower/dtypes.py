@@ -36,8 +36,10 @@ def narrowed(value: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.uint8:
         return value.map("and", 255)
     if dtype in _NARROW_INTEGERS:
-        unused = 64 - _NARROW_INTEGERS[dtype]
-        return value.map("shl", unused).map("shr", unused)
+        half: int = 1 << (_NARROW_INTEGERS[dtype] - 1)
+        if value.number is not None:
+            return value.constant((value.number + half) % (2 * half) - half, value.shape)
+        return (value + half).map("and", 2 * half - 1) - half
     return value
 
 

@@ -4,6 +4,7 @@ use super::Target;
 use super::jit::Compiled;
 use super::kernel::{
     Action, Bounds, Instruction, Interpreted, Lookup, Matrices, Memory, Nest, Packing, Product, Request,
+    shares_of,
 };
 use crate::error::Result;
 use crate::ir::{Node, Op};
@@ -11,6 +12,8 @@ use crate::ir::{Node, Op};
 enum Kernel {
     /// Any number of neighbouring nests.
     Compiled(Compiled),
+    /// One large nest, cut for several threads.
+    Shares(Vec<Compiled>),
     Interpreted(Interpreted),
     Product(Product),
     Lookup(Lookup),
@@ -33,6 +36,8 @@ pub struct KernelCounts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Compiled,
+    /// Compiled, and cut for several threads.
+    Shared,
     Interpreted,
     Product,
     CallOut(usize),
@@ -47,12 +52,14 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    /// `threads` is how many may work on one instruction.
     pub fn new(
         instructions: Vec<Instruction>,
         nodes: &[Node],
         bounds: Bounds,
         packing: &mut Packing,
         target: Target,
+        threads: usize,
     ) -> Result<Self> {
         let mut sequence = Self::default();
         let mut nests = Vec::new();
@@ -73,7 +80,16 @@ impl Sequence {
                 Action::Nest(_) => None,
             };
             if kernel.is_none() && target.is_compiled() {
-                nests.push(instruction);
+                match shares_of(&instruction, threads, target.lanes(instruction.operands[0].dtype)) {
+                    None => nests.push(instruction),
+                    Some(shares) => {
+                        sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
+                        let compiled =
+                            shares.into_iter().map(|share| Compiled::new(&[share], bounds, target));
+                        sequence.kernels.push(Kernel::Shares(compiled.collect::<Result<_>>()?));
+                        sequence.methods.push(Method::Shared);
+                    }
+                }
                 continue;
             }
             sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
@@ -128,6 +144,7 @@ impl Sequence {
             for kernel in &self.kernels {
                 match kernel {
                     Kernel::Compiled(compiled) => compiled.run(memory, slot, 1)?,
+                    Kernel::Shares(shares) => Compiled::run_shares(shares, memory, slot)?,
                     Kernel::Product(product) => product.run(memory, slot),
                     Kernel::Interpreted(nest) => nest.run(memory, slot)?,
                     Kernel::Lookup(lookup) => lookup.run(memory, slot)?,

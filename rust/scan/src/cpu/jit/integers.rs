@@ -23,6 +23,11 @@ fn divide<L: Lane>(map: Elementwise, a: L, b: L) -> L {
     (result + unit).binary(P::Xor, unit).patch(zero.binary(P::LtBits, high), map, a, b)
 }
 
+/// A count that is negative or too large shifts every bit out.
+fn shift_count<L: Lane>(count: L) -> L {
+    count.unary(P::ShiftRight(6)).binary(P::EqBits, count.bits(0)).blend(count, count.bits(64))
+}
+
 pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
     use Elementwise::*;
     let (zero, one, all) = (a.bits(0), a.bits(1), a.bits(u64::MAX));
@@ -47,7 +52,13 @@ pub fn evaluate<L: Lane>(map: Elementwise, a: L, b: L, c: L) -> L {
         Xor => a.binary(P::Xor, b),
         Index => a.patch(less(a, zero).binary(P::Or, less(a, b).binary(P::Xor, all)), map, a, b),
         Div | Fmod => divide(map, a, b),
-        Pow | Shl | Shr => a.patch(all, map, a, b),
+        Shl => a.binary(P::ShiftLeftBy, shift_count(b)),
+        // The complement of a negative number has zeros to bring in.
+        Shr => a
+            .binary(P::Xor, less(a, zero))
+            .binary(P::ShiftRightBy, shift_count(b))
+            .binary(P::Xor, less(a, zero)),
+        Pow => a.patch(all, map, a, b),
         only_for_floats!() => unreachable!("programs are checked"),
     }
 }

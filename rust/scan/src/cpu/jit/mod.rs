@@ -25,14 +25,15 @@ mod tests;
 mod unroll;
 
 use std::io;
-use std::sync::LazyLock;
+use std::marker::PhantomData;
+use std::sync::{LazyLock, OnceLock};
 
 use memmap2::{Mmap, MmapMut};
 
 use self::frame::{Header, Padded};
 use self::function::Function;
 use crate::cpu::Target;
-use crate::cpu::kernel::{Bounds, Instruction, Line, Memory};
+use crate::cpu::kernel::{Bounds, Instruction, Line, Memory, Scratch, share_out};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Elementwise};
 
@@ -43,6 +44,24 @@ pub struct Compiled {
     constants: Vec<Line>,
     frame_lines: usize,
     bounds: Bounds,
+}
+
+/// The memory that compiled code works in.
+struct Arenas<'a> {
+    local: *mut [u8],
+    shared: &'a [u8],
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: only the shares of one nest run at once. They write different elements, and a nest overwrites no element
+// that another of its points reads.
+#[allow(unsafe_code)]
+unsafe impl Sync for Arenas<'_> {}
+
+impl<'a> Arenas<'a> {
+    fn new(local: &'a mut [u8], shared: &'a [u8]) -> Self {
+        Self { local, shared, borrow: PhantomData }
+    }
 }
 
 fn executable(code: &[u8]) -> io::Result<Mmap> {
@@ -77,15 +96,34 @@ impl Compiled {
     }
 
     /// Runs all nests `count` times, from slot `first` on.
-    #[allow(unsafe_code)]
     pub fn run(&self, memory: &mut Memory, first: usize, count: usize) -> Result<()> {
+        self.run_in(&Arenas::new(memory.local, memory.shared), memory.scratch, first, count)
+    }
+
+    /// Runs the shares of one nest, as `shares_of` cuts it, on the helpers.
+    pub fn run_shares(shares: &[Self], memory: &mut Memory, slot: usize) -> Result<()> {
+        let Some(helpers) = memory.helpers else {
+            return shares.iter().try_for_each(|share| share.run(memory, slot, 1));
+        };
+        let arenas = Arenas::new(memory.local, memory.shared);
+        let faults: Vec<OnceLock<Error>> = shares.iter().map(|_| OnceLock::new()).collect();
+        share_out(helpers, shares.len(), &|index| {
+            if let Err(fault) = shares[index].run_in(&arenas, &mut Scratch::default(), slot, 1) {
+                let _ = faults[index].set(fault);
+            }
+        });
+        faults.into_iter().find_map(OnceLock::into_inner).map_or(Ok(()), Err)
+    }
+
+    #[allow(unsafe_code)]
+    fn run_in(&self, arenas: &Arenas, scratch: &mut Scratch, first: usize, count: usize) -> Result<()> {
         let Bounds { local, shared, slots, descending } = self.bounds;
-        assert!(memory.local.len() >= local && memory.shared.len() >= shared, "an arena is too small");
+        assert!(arenas.local.len() >= local && arenas.shared.len() >= shared, "an arena is too small");
         assert!(first < slots && count <= if descending { first + 1 } else { slots - first }, "no such slot");
         if count == 0 {
             return Ok(());
         }
-        let frame = &mut memory.scratch.frame;
+        let frame = &mut scratch.frame;
         frame
             .try_reserve(self.frame_lines)
             .map_err(|_| Error::Memory(self.frame_lines * size_of::<Line>()))?;
@@ -94,8 +132,8 @@ impl Compiled {
             map: Padded(Elementwise::Copy),
             dtype: Padded(DType::F32),
             lanes: 0,
-            local: memory.local.as_mut_ptr(),
-            shared: memory.shared.as_ptr(),
+            local: arenas.local.cast(),
+            shared: arenas.shared.as_ptr(),
             constants: self.constants.as_ptr(),
             first_slot: first,
             slots: count,

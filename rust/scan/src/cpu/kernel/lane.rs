@@ -52,6 +52,9 @@ pub enum Primitive {
     /// By at least 1 bit and less than the lane has. Zeros come in.
     ShiftLeft(u8),
     ShiftRight(u8),
+    /// By `b` bits, from none to all of them.
+    ShiftLeftBy,
+    ShiftRightBy,
 }
 
 /// A number, or a vector of them.

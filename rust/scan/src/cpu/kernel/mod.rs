@@ -10,6 +10,7 @@ mod memory;
 mod nest;
 mod product;
 mod scalar;
+mod share;
 
 pub use call_out::{CallOut, Request};
 pub use interpret::Interpreted;
@@ -20,5 +21,6 @@ pub use nest::vector_axis;
 pub use product::{LARGE_PRODUCT, Packing, Packs, Product, STREAMING_ROWS, prefers_product};
 pub(super) use scalar::only_for_floats;
 pub use scalar::{exact, exact_integer};
+pub use share::{share_out, shares_of};
 
 pub use crate::analysis::instruction::{Action, Instruction, Nest, Operand, Space, Store, Term, axes_of};

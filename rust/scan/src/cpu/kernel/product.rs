@@ -1,15 +1,13 @@
 //! Runs a `Dot` on the matrix microkernel, with weights packed once a call.
 
-use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::memory::{Scratch, Span};
-use super::{Instruction, Memory, Space};
+use super::{Instruction, Memory, Space, share_out};
 use crate::cpu::idle::{Arena, Lent};
 use crate::ir::DType;
 use crate::ir::access::{Axis, coalesce, points};
@@ -294,16 +292,4 @@ impl Product {
 /// Every other step goes through the bands backwards, and so starts with the weights that are still in the cache.
 fn back_and_forth(bands: &[Band], slot: usize) -> impl Iterator<Item = &Band> {
     (0..bands.len()).map(move |at| &bands[if slot.is_multiple_of(2) { at } else { bands.len() - 1 - at }])
-}
-
-/// Runs each of `0..shares` once. A thread takes the share that it had last if it can, whose weights its cache holds.
-fn share_out(executor: &dyn Executor, shares: usize, task: &(dyn Fn(usize) + Sync)) {
-    thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
-    let taken: Vec<AtomicBool> = (0..shares).map(|_| AtomicBool::new(false)).collect();
-    executor.run(shares, &|_| {
-        let mut choices = (0..shares).map(|next| (LAST.get() + next) % shares);
-        let share = choices.find(|&share| !taken[share].swap(true, Ordering::Relaxed)).expect("one is left");
-        LAST.set(share);
-        task(share);
-    });
 }

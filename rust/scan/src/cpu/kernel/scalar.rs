@@ -139,7 +139,7 @@ macro_rules! float_element {
                     Primitive::SubBits => Self::from_bits(a_bits.wrapping_sub(b_bits)),
                     Primitive::ShiftLeft(count) => Self::from_bits(a_bits << count),
                     Primitive::ShiftRight(count) => Self::from_bits(a_bits >> count),
-                    Primitive::Scale | Primitive::MulHalves | Primitive::EqBits | Primitive::LtBits => {
+                    Primitive::Scale | Primitive::ShiftLeftBy | Primitive::ShiftRightBy | Primitive::MulHalves | Primitive::EqBits | Primitive::LtBits => {
                         unreachable!("only compiled code uses these")
                     }
                 }
@@ -251,7 +251,7 @@ impl Element for i64 {
                 return Err(BAD_INDEX);
             }
             _ => {
-                specialise!(map, out, arguments, integer, Add Sub Mul Max Min Eq Ne Lt Le Select And Or Xor Index)
+                specialise!(map, out, arguments, integer, Add Sub Mul Max Min Eq Ne Lt Le Select And Or Xor Shl Shr Index)
             }
         }
         Ok(())

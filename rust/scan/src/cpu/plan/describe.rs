@@ -41,7 +41,7 @@ impl LoopPlan {
         let (tiling, mut counts) = (self.typical_tiling(threads, segment)?, KernelCounts::default());
         for (_, method) in Stage::ALL.into_iter().flat_map(|stage| self.methods(&tiling, stage)) {
             *match method {
-                Method::Compiled => &mut counts.compiled,
+                Method::Compiled | Method::Shared => &mut counts.compiled,
                 Method::Interpreted => &mut counts.interpreted,
                 Method::Product => &mut counts.product,
                 Method::CallOut(_) => &mut counts.call_out,
@@ -54,10 +54,13 @@ impl LoopPlan {
     pub fn describe(&self, threads: usize, segment: usize, call_outs: &[String]) -> Result<Vec<String>> {
         let tiling = self.typical_tiling(threads, segment)?;
         let (rows, tile) = &tiling.tiles[0];
+        let mut methods = Stage::ALL.into_iter().flat_map(|stage| self.methods(&tiling, stage));
+        let has_shares = methods.any(|(_, method)| method == Method::Shared);
         let mut lines = vec![match (tiling.rows, tile.layout) {
             (1, _) if super::cost::has_only_large_products(&self.body) => {
                 "one tile, whose products the threads share".to_owned()
             }
+            (1, _) if has_shares => "one tile, whose large loops the threads share".to_owned(),
             (1, _) => "no independent rows: one thread".to_owned(),
             (count, Layout::Natural) => format!("{count} independent rows, in tiles of {}", rows.len()),
             (count, Layout::RowsInLanes) => {
@@ -65,6 +68,7 @@ impl LoopPlan {
             }
         }];
         let line = |(instruction, method): (&Instruction, Method)| match method {
+            Method::Shared => format!("  {instruction}, on several threads"),
             Method::Interpreted => format!("  {instruction}, interpreted"),
             Method::CallOut(index) if index < call_outs.len() => {
                 format!("  {}, left to torch", call_outs[index])

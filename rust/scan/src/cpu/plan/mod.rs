@@ -155,9 +155,17 @@ impl LoopPlan {
         }
         let (index, rows) = self.choose_split(threads);
         let split = &self.splits[index];
+        let on_tile = if rows >= split.count { threads } else { 1 };
         let schedule = |rows: usize| {
-            TileSchedule::new(Tile::new(&self.body, split, rows, key.2), rows, key.1, &self.once, key.2)
-                .map(Arc::new)
+            TileSchedule::new(
+                Tile::new(&self.body, split, rows, key.2),
+                rows,
+                key.1,
+                &self.once,
+                key.2,
+                on_tile,
+            )
+            .map(Arc::new)
         };
         let full = schedule(rows)?;
         let tile = |start: usize| {

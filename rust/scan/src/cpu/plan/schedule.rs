@@ -47,6 +47,7 @@ impl Schedule {
         [capacity, batch]: [usize; 2],
         shared: Shared,
         target: Target,
+        threads: usize,
     ) -> Result<Self> {
         let (places, bytes) = needs.place(capacity);
         if bytes > MOST_ARENA_BYTES {
@@ -68,7 +69,7 @@ impl Schedule {
                     slots: capacity + 1 - steps,
                     descending: stage == Stage::Replay,
                 };
-                Ok((steps, Sequence::new(own.collect(), nodes, bounds, &mut packing, target)?))
+                Ok((steps, Sequence::new(own.collect(), nodes, bounds, &mut packing, target, threads)?))
             };
             lengths.map(sequence).collect::<Result<Vec<_>>>()
         };
@@ -90,7 +91,7 @@ impl Schedule {
             prefers_product,
         });
         let needs = Needs::new(&outer.nodes, &roles, &[], &instructions);
-        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), target)
+        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), target, 1)
     }
 
     pub fn sequences(&self, stage: Stage) -> &[(usize, Sequence)] {
@@ -136,13 +137,14 @@ pub fn in_blocks(nodes: &[Node], stages: &[Stage], totals: &[NodeId]) -> (Vec<No
 }
 
 impl TileSchedule {
-    /// `segment` is the most steps that one replay covers, if there is any replay.
+    /// `segment` is the most steps that one replay covers, if there is any replay. `threads` work on the tile.
     pub fn new(
         tile: Tile,
         rows: usize,
         segment: Option<usize>,
         outer: &Schedule,
         target: Target,
+        threads: usize,
     ) -> Result<Self> {
         let Tile { body: whole_sums, layout, windows, excerpts } = tile;
         let (nodes, moved) =
@@ -174,7 +176,7 @@ impl TileSchedule {
 
         let shared = Shared { places: &outer.places, bytes: outer.bytes };
         let lengths = [segment.unwrap_or(batch), batch];
-        let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target)?;
+        let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target, threads)?;
         let port_with = |id: NodeId, window: Window| {
             let node = &whole_sums.nodes[id];
             Port { dtype: node.dtype, place: schedule.places[moved[id]], bytes: node.bytes(), window }

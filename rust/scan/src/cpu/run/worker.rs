@@ -67,7 +67,7 @@ pub struct Job<'a> {
     pub plan: &'a LoopPlan,
     pub arguments: &'a Arguments<'a>,
     pub executor: &'a dyn Executor,
-    /// Whether the executor's threads have no tiles, and can help with products.
+    /// Whether the executor's threads have no tiles, and can help with large instructions.
     pub has_helpers: bool,
     /// The arena outside the loop.
     pub shared: &'a [u8],

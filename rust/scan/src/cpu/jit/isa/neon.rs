@@ -310,6 +310,11 @@ impl Isa for Neon {
             P::LtBits => lanewise!(self, cmgt to, b, a),
             P::ShiftLeft(by) => lanewise!(self, shl to, a; u32::from(by)),
             P::ShiftRight(by) => lanewise!(self, ushr to, a; u32::from(by)),
+            P::ShiftLeftBy => lanewise!(self, ushl to, a, b),
+            P::ShiftRightBy => {
+                lanewise!(self, neg SPARE, b);
+                lanewise!(self, ushl to, a, SPARE);
+            }
         }
     }
 

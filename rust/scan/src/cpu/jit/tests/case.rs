@@ -93,7 +93,7 @@ impl Case {
     pub fn run_in(&self, local: &mut [u8], target: Target) -> Result<()> {
         let (slots, descending, mut packing) = (self.slots, self.descending, Packing::default());
         let bounds = Bounds { local: local.len(), shared: 0, slots, descending };
-        let sequence = Sequence::new(self.nests.clone(), &[], bounds, &mut packing, target)?;
+        let sequence = Sequence::new(self.nests.clone(), &[], bounds, &mut packing, target, 1)?;
         assert_eq!(sequence.is_one_function(), target.is_compiled());
         let (packs, scratch) = (&packing.for_one_call(), &mut Scratch::default());
         let mut memory = Memory {

@@ -128,6 +128,8 @@ impl<E: Extension> X86<E> {
             P::LtBits => compare(self, [Vpcmpgtd, Vpcmpgtq], [b, a], None),
             P::ShiftLeft(by) => unary(self, [Vpslld, Vpsllq], by),
             P::ShiftRight(by) => unary(self, [Vpsrld, Vpsrlq], by),
+            P::ShiftLeftBy => binary(self, [Vpsllvd, Vpsllvq], false),
+            P::ShiftRightBy => binary(self, [Vpsrlvd, Vpsrlvq], false),
         }
     }
 
