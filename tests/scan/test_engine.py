@@ -125,6 +125,19 @@ def test_a_run_stops_where_all_rows_first_stop_together(rows, last):
     np.testing.assert_allclose(program.sums[1][0], 2 * np.sum(hs[1:], (0, 1)))
 
 
+def test_a_stop_ends_the_second_pass_too():
+    def step(h, x, flag):
+        return {"carries": [h + x], "stacks": [(h + x).fold("max", [0, 1])], "goes_on": flag}
+
+    xs, flags = normal(300, 24, 16), np.ones((300, 24), np.int64)
+    flags[200:] = 0
+    program = Program(step, [0 * xs[0]], [xs, flags])
+    assert "second pass" in program.plan.describe()
+    assert program.run() == 201
+    np.testing.assert_allclose(program.stacks[0][:201].ravel(), xs.cumsum(0).max((1, 2))[:201])
+    assert (program.stacks[0][201:] == -7).all()
+
+
 def test_a_stop_costs_nothing_for_the_steps_that_are_left():
     program = Program(lambda h: {"carries": [(h - 1).map("max", 0)], "goes_on": h > 1}, [np.arange(4000.0)])
     assert program.run(2**40) == 3999

@@ -6,7 +6,7 @@ from torch import linalg
 
 from blocksparse import UnsupportedError, scan
 
-from .compare import assert_equals_loop, leaf
+from .compare import assert_equals_loop, leaf, python_loop
 
 
 @pytest.mark.parametrize(
@@ -61,3 +61,19 @@ def test_an_index_out_of_range_is_never_used(width, bad):
         with pytest.raises((IndexError, RuntimeError), match="out of") as caught:
             scan(step, torch.ones(4, width), indices, backend="native")
         assert not isinstance(caught.value, UnsupportedError)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integers_wrap_and_shift_as_in_torch(dtype):
+    limits = torch.iinfo(dtype)
+
+    def step(a, x):
+        b, count = x
+        return b, (a + b, a * b, -a, a << count, a >> count, a << 3, a >> 3, a + limits.max, a.to(torch.int8))
+
+    numbers = torch.randint(limits.min, limits.max, (7, 37), dtype=dtype)
+    numbers[:, :2] = torch.tensor([limits.min, limits.max], dtype=dtype)
+    counts = torch.randint(-3, 70, (6, 37)).to(dtype)
+    expected = python_loop(step, numbers[0], (numbers[1:], counts))[1]
+    actual = scan(step, numbers[0], (numbers[1:], counts), backend="native")[1]
+    assert all(map(torch.equal, actual, expected))

@@ -8,3 +8,4 @@ pub mod linear;
 pub mod pieces;
 pub mod rows;
 pub mod stage;
+pub mod tail;

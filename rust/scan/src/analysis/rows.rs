@@ -36,6 +36,16 @@ impl Split {
 
     /// Every way to split along an axis of the largest state, outermost first. A call-out needs all rows at once.
     pub fn candidates(body: &Body) -> Vec<Self> {
+        let mut splits = Self::guesses(body, |split| split.holds(body));
+        splits.retain(|split| {
+            let (shared, repeated) = split.work(body);
+            repeated < shared / 4
+        });
+        splits
+    }
+
+    /// What follows from each axis of the largest state, as far as it `is_sound`.
+    pub fn guesses(body: &Body, is_sound: impl Fn(&Self) -> bool) -> Vec<Self> {
         let mut states: Vec<NodeId> = body.carries.iter().map(|carry| carry.node).collect();
         states.sort_by_key(|&id| std::cmp::Reverse(body.nodes[id].len()));
         states.extend(&body.stacks);
@@ -44,16 +54,17 @@ impl Split {
             return Vec::new();
         };
         let along = |(axis, &count): (usize, &usize)| {
-            let mut split =
-                (count > 1).then(|| Self { count, ..Self::none(body) })?.spread(body, first, axis)?;
+            let mut split = (count > 1)
+                .then(|| Self { count, ..Self::none(body) })?
+                .spread(body, first, axis)
+                .filter(&is_sound)?;
             for &id in &states {
                 let axis = body.nodes[id].shape.iter().position(|&extent| extent == count);
                 if let (None, Some(axis)) = (split.strides[id], axis) {
-                    split = split.clone().spread(body, id, axis).unwrap_or(split);
+                    split = split.clone().spread(body, id, axis).filter(&is_sound).unwrap_or(split);
                 }
             }
-            let (shared, repeated) = split.work(body);
-            (repeated < shared / 4).then_some(split)
+            Some(split)
         };
         body.nodes[first].shape.iter().enumerate().filter_map(along).collect()
     }
@@ -98,7 +109,7 @@ impl Split {
                 }
             }
             if self.strides.iter().flatten().count() == known {
-                return self.holds(body).then_some(self);
+                return Some(self);
             }
         }
     }

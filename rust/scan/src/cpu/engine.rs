@@ -9,19 +9,27 @@ use super::pieces::{Cut, Pieces};
 use super::plan::LoopPlan;
 use super::run::Arguments;
 use super::sequence::KernelCounts;
+use super::two_passes::TwoPasses;
 use crate::error::Result;
 use crate::ir::Program;
 
 /// A program, ready to run for any number of steps on any number of threads.
 pub struct Plan {
     in_order: LoopPlan,
+    two_passes: Option<TwoPasses>,
     /// Made for the first run that is long enough, if the step allows it.
     pieces: OnceLock<Option<Box<Pieces>>>,
 }
 
 impl Plan {
     pub fn new(program: Program) -> Result<Self> {
-        Ok(Self { in_order: LoopPlan::new(program)?, pieces: OnceLock::new() })
+        let in_order = LoopPlan::new(program)?;
+        Ok(Self { two_passes: TwoPasses::new(&in_order), in_order, pieces: OnceLock::new() })
+    }
+
+    /// Those of a usual run.
+    fn passes(&self) -> Vec<&LoopPlan> {
+        self.two_passes.as_ref().map_or(vec![&self.in_order], |two| vec![&two.head, &two.tail])
     }
 
     fn pieces(&self) -> Option<&Pieces> {
@@ -41,22 +49,33 @@ impl Plan {
         {
             return Ok(arguments.steps.len());
         }
-        self.in_order.run(arguments, executor)
+        match &self.two_passes {
+            Some(two) if two.suits(arguments.length) => two.run(arguments, executor),
+            _ => self.in_order.run(arguments, executor),
+        }
     }
 
     /// A rough estimate of the seconds that one step of a long run takes, apart from its call-outs.
     pub fn step_seconds(&self, threads: usize) -> f64 {
-        self.in_order.step_seconds(threads)
+        self.passes().iter().map(|pass| pass.step_seconds(threads)).sum()
     }
 
     /// How the instructions run, in the loop and outside it. `segment` is the length of a replay.
     pub fn kernels(&self, threads: usize, segment: usize) -> Result<KernelCounts> {
-        self.in_order.kernels(threads, segment)
+        self.passes()
+            .iter()
+            .try_fold(KernelCounts::default(), |counts, pass| pass.kernels(threads, segment, counts))
     }
 
     /// One line for each kernel, under the stage that it runs in. `call_outs` has a name for each call-out.
     pub fn describe(&self, threads: usize, segment: usize, call_outs: &[String]) -> Result<String> {
-        let mut lines = self.in_order.describe(threads, segment, call_outs)?;
+        let mut lines = self.passes()[0].describe(threads, segment, call_outs)?;
+        if let Some(two) = &self.two_passes {
+            lines.push("the outputs that mix rows, in a second pass:".to_owned());
+            lines.extend(
+                two.tail.describe(threads, segment, call_outs)?[1..].iter().map(|line| format!("  {line}")),
+            );
+        }
         lines.extend(self.pieces().map(|_| Pieces::describe()));
         lines.push(format!("loops are {}", Target::current()));
         Ok(lines.join("\n"))

@@ -10,6 +10,7 @@ mod plan;
 mod run;
 mod sequence;
 mod target;
+mod two_passes;
 
 pub use array::{Array, ArrayMut};
 pub use engine::Plan;

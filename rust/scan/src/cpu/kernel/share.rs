@@ -69,3 +69,32 @@ pub fn share_out(executor: &dyn Executor, shares: usize, task: &(dyn Fn(usize) +
         task(share);
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::cpu::kernel::Space;
+    use crate::ir::DType;
+
+    #[test]
+    fn an_axis_separates_only_if_no_element_is_written_from_two_places_along_it() {
+        let (domain, mut found) = ([2, 3, 4], 0);
+        for code in 0..17isize.pow(3) {
+            let strides = vec![code % 17 - 4, code / 17 % 17 - 4, code / 289 - 4];
+            let (dtype, space) = (DType::F32, Space::Local);
+            let operand = Operand { node: 0, dtype, written: true, space, offset: 0, step: 0, strides };
+            for axis in (0..3).filter(|&axis| separates(&domain, &operand, axis)) {
+                let mut writers = HashMap::new();
+                for point in (0..24).map(|at| [at / 12, at / 4 % 3, at % 4]) {
+                    let element: isize =
+                        point.iter().zip(&operand.strides).map(|(at, stride)| at * stride).sum();
+                    assert_eq!(*writers.entry(element).or_insert(point[axis]), point[axis], "{operand:?}");
+                }
+                found += 1;
+            }
+        }
+        assert!(found > 100);
+    }
+}

@@ -113,25 +113,8 @@ impl Cut {
             steps: 0..self.length,
             reverse: false,
             slices,
-            ..without_outputs(arguments)
+            ..arguments.without_outputs()
         }
-    }
-}
-
-fn without_outputs<'a>(arguments: &Arguments<'a>) -> Arguments<'a> {
-    Arguments {
-        length: arguments.length,
-        steps: arguments.steps.clone(),
-        reverse: arguments.reverse,
-        segments: None,
-        carries: Vec::new(),
-        slices: arguments.slices.clone(),
-        constants: arguments.constants.clone(),
-        finals: Vec::new(),
-        snapshots: Vec::new(),
-        stacks: Vec::new(),
-        sums: Vec::new(),
-        call_out: None,
     }
 }
 
@@ -227,7 +210,7 @@ impl Pieces {
                 return Ok(ends);
             }
             let stacks = arguments.stacks.iter().map(ArrayMut::shared).collect();
-            let (finals, rest) = (ends.outputs(), without_outputs(arguments));
+            let (finals, rest) = (ends.outputs(), arguments.without_outputs());
             plan.run(
                 &mut Arguments { steps, carries: starts, finals, stacks, sums: part.outputs(), ..rest },
                 executor,

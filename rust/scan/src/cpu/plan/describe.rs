@@ -37,8 +37,9 @@ impl LoopPlan {
         })
     }
 
-    pub fn kernels(&self, threads: usize, segment: usize) -> Result<KernelCounts> {
-        let (tiling, mut counts) = (self.typical_tiling(threads, segment)?, KernelCounts::default());
+    /// `counts`, with its own added.
+    pub fn kernels(&self, threads: usize, segment: usize, mut counts: KernelCounts) -> Result<KernelCounts> {
+        let tiling = self.typical_tiling(threads, segment)?;
         for (_, method) in Stage::ALL.into_iter().flat_map(|stage| self.methods(&tiling, stage)) {
             *match method {
                 Method::Compiled | Method::Shared => &mut counts.compiled,

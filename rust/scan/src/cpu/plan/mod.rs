@@ -74,6 +74,10 @@ impl LoopPlan {
         Ok(Self { graph, outer, body, once, splits, serial_seconds, tilings: RwLock::default() })
     }
 
+    pub(crate) fn has_rows(&self) -> bool {
+        self.splits.len() > 1
+    }
+
     pub(crate) fn is_replaying(&self) -> bool {
         self.body.carries.iter().any(|carry| carry.replayed)
     }

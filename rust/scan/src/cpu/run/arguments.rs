@@ -56,6 +56,24 @@ fn refuse<T>(problem: impl Into<String>) -> Result<T> {
 }
 
 impl Arguments<'_> {
+    /// The same steps, slices and constants, and nothing else.
+    pub(crate) fn without_outputs(&self) -> Self {
+        Self {
+            length: self.length,
+            steps: self.steps.clone(),
+            reverse: self.reverse,
+            segments: None,
+            carries: Vec::new(),
+            slices: self.slices.clone(),
+            constants: self.constants.clone(),
+            finals: Vec::new(),
+            snapshots: Vec::new(),
+            stacks: Vec::new(),
+            sums: Vec::new(),
+            call_out: None,
+        }
+    }
+
     /// The index into the arrays of the step that runs `step`-th, and the distance to that of the next.
     pub(crate) fn time_of(&self, step: usize) -> (isize, isize) {
         if self.reverse { ((self.length - 1 - step) as isize, -1) } else { (step as isize, 1) }
