@@ -206,6 +206,7 @@ def check(seed):
 
 LEFT_TO_TORCH = [
     lambda a: a.logcumsumexp(-1) - 1, lambda a: torch.fft.fft(a).real / a.shape[-1],
+    lambda a: torch.fft.fft(a, 300).real[..., : a.shape[-1]] / a.shape[-1],
     lambda a: torch.special.i0(a.tanh()), lambda a: a.flatten().topk(1).values * a.tanh(),
 ]  # fmt: skip
 DRAWS = [

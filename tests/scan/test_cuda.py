@@ -244,7 +244,9 @@ def test_faults_give_torchs_errors_and_the_rest_is_declined_by_name(emulator):
     with pytest.raises(UnsupportedError, match="CUDA kernel has no Cholesky"):
         scan(lambda h, x: (torch.linalg.cholesky(h @ h.T), h), torch.eye(3), rows, backend="native")
     with pytest.raises(UnsupportedError, match=r"CUDA kernel has no aten.*fft"):
-        scan(lambda h, x: (torch.fft.fft(h).real, h), rows[0], rows, backend="native")
+        scan(
+            lambda h, x: (torch.fft.fft(h, 300).real[..., : h.shape[-1]], h), rows[0], rows, backend="native"
+        )
     with pytest.raises(UnsupportedError, match="cannot end a loop early"):
         while_loop(lambda h: h < 100, lambda h: h + 1, torch.zeros(()), backend="native")
     assert "one kernel for the loop" in str(explain(lambda h, x: (h + x, h), rows[0], rows, backend="native"))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch import linalg
+from torch import fft, linalg
 
-from blocksparse import UnsupportedError, scan
+from blocksparse import UnsupportedError, explain, scan
 
 from .compare import assert_equals_loop, leaf, python_loop
 
@@ -77,3 +77,38 @@ def test_integers_wrap_and_shift_as_in_torch(dtype):
     expected = python_loop(step, numbers[0], (numbers[1:], counts))[1]
     actual = scan(step, numbers[0], (numbers[1:], counts), backend="native")[1]
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "norm"),
+    [((3, 1), None), ((3, 2), "ortho"), ((4, 7), "forward"), ((5, 12), None), ((2, 256), "ortho")],
+)
+def test_fourier_transforms(shape, norm, dtype):
+    def step(a, x):
+        z, length = torch.complex(a, x[1]), shape[1]
+        return x[0], (
+            fft.fft(a, norm=norm),
+            fft.ifft(z, dim=0, norm=norm),
+            fft.rfft2(a, norm=norm),
+            fft.ihfft(a, norm=norm),
+            fft.fftn(z, dim=(1, 0), norm=norm),
+            # These spectra are not those of a real signal.
+            fft.irfft(z, length, norm=norm),
+            fft.irfft2(z.T, s=(length, 5), norm=norm),
+        )
+
+    arguments = step, leaf(*shape, dtype=dtype), (leaf(4, *shape, dtype=dtype), leaf(4, *shape, dtype=dtype))
+    assert_equals_loop(*arguments)
+    assert "left to torch" not in str(explain(*arguments))
+
+
+def test_the_real_bins_of_a_spectrum_have_torchs_phase():
+    xs = torch.cat([-leaf(4, 3, 8).abs(), leaf(12, 3, 8)]).detach()
+    assert_equals_loop(lambda a, x: (x, fft.rfft(a).angle()), xs[0], xs)
+
+
+def test_a_long_transform_is_left_to_torch():
+    arguments = lambda a, x: (fft.irfft(fft.rfft(a) * 0.5j) + x, None), leaf(2, 300), leaf(5, 2, 300)
+    assert_equals_loop(*arguments)
+    assert "left to torch" in str(explain(*arguments))

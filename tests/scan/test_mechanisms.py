@@ -137,7 +137,7 @@ class Everything(nn.Module):
 
     def forward(self, h, x):
         u = F.dropout(self.norm(self.layer(h) + x), 0.2, self.training)
-        self.trace = 0.5 * self.trace + torch.fft.fft(u).abs()
+        self.trace = 0.5 * self.trace + torch.fft.fft(u, 300)[:, :3].abs()
         if x.max() > self.limit:
             u = -u
         return D.Normal(u, 1.0).rsample().tanh(), self.trace.topk(2).values
@@ -281,7 +281,7 @@ LEFT_TO_TORCH = {
     "integers by way of floats": lambda u: (
         u + torch.linspace(u[0, 0].detach(), 50, 3, dtype=torch.int64) / 50
     ),
-    "the same at every step": lambda u: u * torch.fft.fft(torch.arange(3.0)).abs(),
+    "the same at every step": lambda u: u * torch.fft.fft(torch.arange(300.0))[:3].abs() / 1e4,
 }
 
 

@@ -112,7 +112,7 @@ def returns(new, length):
 
 def with_any_operator(new, length):
     def step(h, x):
-        h = x.topk(3).values.sigmoid() * h + torch.fft.rfft(x).abs()
+        h = x.topk(3).values.sigmoid() * h + torch.fft.rfft(x, 300)[:3].abs()
         return h, torch.linalg.matrix_exp(h.tanh().outer(x[:3]))
 
     return step, new(3), new(length, 5), []
