@@ -1,6 +1,8 @@
 """A step that has been seen before is recorded only once a call. It must still see every change."""
 
 import random
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +31,57 @@ def test_a_known_step_needs_no_second_recording(monkeypatch):
     monkeypatch.setattr(Probe, "capture", None)
     step = step_through(torch.sin)
     assert_same(scan(step, INIT, XS * 2, backend="native"), python_loop(step, INIT, XS * 2))
+
+
+def seeded(run, step, *inputs):
+    """The results, the gradients and the generator's last state."""
+    torch.manual_seed(3)
+    result = run(step, INIT, XS)
+    return result, gradients(result, inputs) if inputs else (), torch.get_rng_state()
+
+
+def test_a_known_step_that_draws_needs_no_second_recording(monkeypatch):
+    weight = leaf(3, dtype=torch.float32)
+    step = step_through(lambda x: F.dropout(x * weight, 0.3) + torch.randn(3))
+    native(step, INIT, XS)
+    monkeypatch.setattr(Probe, "capture", None)
+    assert_same(seeded(native, step, weight), seeded(python_loop, step, weight))
+
+
+def seed_by_no_name():
+    getattr(torch, "MANUAL_SEED".lower())(4)
+
+
+@pytest.fixture(params=["alone", "beside another thread"])
+def _company(request):
+    done = threading.Event()
+    thread = threading.Thread(target=int if request.param == "alone" else done.wait)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.usefixtures("_company")
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda: torch.manual_seed(3), int),
+        (partial(torch.manual_seed, 3), int),
+        (partial(torch.default_generator.manual_seed, 3), int),
+        (seed_by_no_name, int),
+        (int, seed_by_no_name),
+    ],
+    ids=["to the state that it is in", "by a function", "by a method", "before the draw", "after the draw"],
+)
+def test_a_known_step_that_takes_to_setting_the_generator_falls_back(before, after):
+    calls = [int, int]
+    step = step_through(lambda x: x + (calls[0](), torch.randn(3), calls[1]())[1])
+    for _ in range(2):
+        native(step, INIT, XS)
+    calls[:] = before, after
+    with pytest.warns(FallbackWarning, match="sets the state of a generator"):
+        assert_same(seeded(scan, step), seeded(python_loop, step))
 
 
 @pytest.mark.parametrize(

@@ -83,10 +83,15 @@ def _compiled(recording: Recording, problem: Problem) -> CompiledStep:
     raise Declined(*found)  # type: ignore[arg-type]
 
 
-def _first_key(first: Recording, problem: Problem) -> Hashable:
-    """`None` unless the step left all of Python as it was. A draw is only known to follow on from a second step."""
-    if any(first.changes) or first.recorder.obstacle or first.recorder.draws or not first.has_whole_start:
+def _first_key(first: Recording, probe: Probe) -> Hashable:
+    """`None` unless the step left all of Python as it was, and did nothing to a generator but draw from it."""
+    if (
+        any(first.changes)
+        or first.recorder.obstacle
+        or not (first.has_whole_start and probe.draws_plainly(first))
+    ):
         return None
+    problem = probe.loop.problem
     needs_grad = first.carries_need_grad() + [leaf.requires_grad for leaf in first.x + first.captured()]
     setting = tuple(needs_grad), torch.is_grad_enabled(), _options(problem, True)
     return problem.identity, first.key(), setting
@@ -131,7 +136,8 @@ def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -
             return None
         numbers = known.numbers
     first.check()
-    bound = _bound(known.step, engine, probe, Capture(0, first, first, first, None), is_known=True)
+    capture = Capture(0, first, first, first, first.recorder.first_states())
+    bound = _bound(known.step, engine, probe, capture, is_known=True)
     return bound._replace(constants=bound.constants._replace(numbers=numbers), needs_grad=known.needs_grad)
 
 
@@ -149,7 +155,7 @@ def _verify(bound: Bound, last: Recording) -> None:
 def prepare(probe: Probe, engine: Engine) -> Bound | None:
     """It advances the probe's loop by a few steps. `None` if that leaves nothing to compile."""
     problem, first = probe.loop.problem, probe.next_step()
-    key = _first_key(first, problem)
+    key = _first_key(first, probe)
     if key is not None and (bound := _recognised(probe, first, key, engine)) is not None:
         return bound
     capture = probe.capture(first)

@@ -14,6 +14,7 @@ from ..problem import Problem
 from ..step import FlatStep, memory_orders
 from ..torch_private import Operator
 from ..trees import Leaves
+from .effects import states_of
 from .operators import Rules
 from .reach import Search
 from .recording import Recording, check_tensor, put
@@ -71,6 +72,7 @@ class Probe:
         self._roots = roots_of(loop.problem)
         self.snapshot = self._first_snapshot = Snapshot.around(self._roots)
         self._recordings: list[Recording] = []
+        self._first_state = torch.default_generator.get_state()
 
     def watch(self, step: FlatStep, inputs: tuple[Leaves, Leaves, Leaves]) -> Recording:
         """Run a step that counts."""
@@ -154,13 +156,33 @@ class Probe:
     def _draws_follow_on(self, earlier: Recording, later: Recording) -> bool:
         """Whether nothing but the recorded draws moved the generators. Other threads may, but a reseeding step not."""
         states: dict[Stream, Tensor] = {}
-        for stream, before, after in earlier.recorder.draws + later.recorder.draws:
+        draws = earlier.recorder.draws + later.recorder.draws
+        for stream, before, after in draws:
             if stream in states and not torch.equal(states[stream], before):
-                if has_other_threads() and not Search(self._roots).names & _RESEEDING:
+                # Another thread's draws never bring a state back.
+                seen = [*(draw.before for draw in draws), *states_of(later.recorder.generators)]
+                is_new = sum(torch.equal(each, before) for each in seen) == 1
+                if is_new and has_other_threads() and not Search(self._roots).names & _RESEEDING:
                     return False
                 raise Declined("the step sets the state of a generator of random numbers")
             states[stream] = after
         return True
+
+    def draws_plainly(self, first: Recording) -> bool:
+        """Whether the first step shows by itself that only its draws move a generator, if it has any."""
+        recorder, search = first.recorder, self.snapshot.search
+        if not recorder.draws:
+            return True
+        # A step that sets the generator to the state that it is in leaves no sign but in its code.
+        if search is None or search.is_cut or search.names & _RESEEDING:
+            return False
+        if list(map(private.generator_id, recorder.generators)) != [
+            private.generator_id(torch.default_generator)
+        ]:
+            return False
+        left = [self._first_state, *(draw.after for draw in recorder.draws)]
+        found = [*(draw.before for draw in recorder.draws), torch.default_generator.get_state()]
+        return all(map(torch.equal, left, found))
 
     def capture(self, earlier: Recording) -> Capture | None:
         """Goes on from the recording of the first step. `None` if that turns out to be all there is to run."""

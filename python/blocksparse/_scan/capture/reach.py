@@ -210,6 +210,8 @@ class Search:
         self._hold(tensor.__dict__, ATTRIBUTES, origin, is_global)
 
     def _enter_method(self, method: Any, origin: Any, is_global: bool) -> None:
+        if type(method) is BuiltinMethodType:
+            self.names.add(method.__name__)
         self._push([method.__self__], "self" if type(method) is MethodType else origin, is_global)
         self._push([getattr(method, "__func__", None)], origin, True)
 
@@ -232,6 +234,8 @@ class Search:
         if function.__closure__:
             self._hold(function, CELLS, origin, is_global)
         if is_library(function.__globals__.get("__name__")):
+            # To hold it is as good as to mention it.
+            self.names.add(function.__name__)
             return
         mentioned, self.has_user_code = mentions(function.__code__), True
         self.names |= mentioned.names
