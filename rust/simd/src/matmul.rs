@@ -21,6 +21,8 @@ const BLOCK_DEPTH: usize = 256;
 
 /// And to a width at which a block of the right operand takes this much of L2.
 const BLOCK_BYTES: usize = 128 << 10;
+/// With sixteen registers a tile has no load to spare for a prefetch, so a right operand up to this size gets none.
+const CACHED_BYTES: usize = 256 << 10;
 
 /// What a product does with the earlier contents of its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +120,7 @@ fn multiply_packed<T: Real, S: Simd>(
 ) {
     let lanes = lanes::<T, S>();
     assert!(first_col.is_multiple_of(lanes));
+    let prefetches = most_sums::<T, S>() > 12 || size_of_val(b.data) > CACHED_BYTES;
     let b = b.slice_vectors(first_col / lanes..b.vectors);
     for cols in chunks(c.cols, block_cols::<T>(a.cols)) {
         let b = b.slice_vectors(cols.start / lanes..cols.end.div_ceil(lanes));
@@ -128,7 +131,13 @@ fn multiply_packed<T: Real, S: Simd>(
                 false => b.vectors.div_ceil(PANEL_VECTORS) * b.panel_stride - depth.start * b.row_stride,
             };
             let c = c.slice(0..a.rows, cols.clone());
-            multiply_panels(a.slice_cols(depth.clone()), b.slice_rows(depth), c, write, next);
+            multiply_panels(
+                a.slice_cols(depth.clone()),
+                b.slice_rows(depth),
+                c,
+                write,
+                prefetches.then_some(next),
+            );
         }
     }
 }
@@ -166,7 +175,7 @@ fn multiply_strided<'a, T: Real, S: Simd>(
                 pack(simd, block, scratch)
             };
             let write = if depth.start == 0 { write } else { Write::Accumulate };
-            multiply_panels(a.slice_cols(depth), panels, c.slice(0..a.rows, cols.clone()), write, 0);
+            multiply_panels(a.slice_cols(depth), panels, c.slice(0..a.rows, cols.clone()), write, None);
         }
         start = cols.end;
     }
@@ -226,14 +235,14 @@ impl<T: Real> Dots<'_, T> {
 
 /// One block of a product.
 /// The last vector of `b` may reach past the columns of `c`.
-/// `next` is how many elements past `b` the next block starts, which is fetched meanwhile.
+/// `next` is how many elements past `b` the next block starts, if that is to be fetched meanwhile.
 #[inline(never)]
 fn multiply_panels<T: Real, S: Simd>(
     a: Matrix<'_, T>,
     b: Panels<'_, T, S>,
     mut c: MatrixMut<'_, T>,
     write: Write,
-    next: usize,
+    next: Option<usize>,
 ) {
     assert!(a.rows == c.rows && b.vectors == c.cols.div_ceil(lanes::<T, S>()));
     // Columns a multiple of 2 KiB apart fall into few cache sets, and evict each other between panels.
@@ -262,9 +271,8 @@ fn multiply_panels<T: Real, S: Simd>(
         }
         // Four tiles down, each fetching another vector of the four that a tile is wide, cover the next block.
         let vector = (row / TILE_ROWS).min(3);
-        let ahead = (next
-            + vector / PANEL_VECTORS * b.panel_stride
-            + vector % PANEL_VECTORS * lanes::<T, S>()) as isize;
+        let within = vector / PANEL_VECTORS * b.panel_stride + vector % PANEL_VECTORS * lanes::<T, S>();
+        let ahead = next.map(|next| (next + within) as isize);
         match height {
             1 => multiply_rows::<T, S, 1>(&a, &b, c, write, ahead),
             2 => multiply_rows::<T, S, 2>(&a, &b, c, write, ahead),
@@ -292,7 +300,7 @@ fn multiply_rows<T: Real, S: Simd, const M: usize>(
     b: &Panels<'_, T, S>,
     c: &mut MatrixMut<'_, T>,
     write: Write,
-    ahead: isize,
+    ahead: Option<isize>,
 ) {
     b.simd.vectorize(
         #[inline(always)]
@@ -318,7 +326,7 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
     b: Panels<'_, T, S>,
     c: &mut MatrixMut<'_, T>,
     write: Write,
-    ahead: isize,
+    ahead: Option<isize>,
     mut first: usize,
 ) -> usize {
     let (simd, lanes) = (b.simd, lanes::<T, S>());
@@ -330,7 +338,7 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
         }
         // A product of few rows waits for memory whatever it does.
         let sums =
-            accumulate_and_prefetch(zeros, a, b.slice_vectors(first..first + N), (M >= 4).then_some(ahead));
+            accumulate_and_prefetch(zeros, a, b.slice_vectors(first..first + N), ahead.filter(|_| M >= 4));
         if col + N * lanes <= c.cols {
             let (data, stride) = (&mut c.data[col..], c.row_stride);
             for i in 0..M {
