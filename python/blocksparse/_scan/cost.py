@@ -22,10 +22,10 @@ _CALL_OUT, _DRAW = 12e-6, 2e-6
 _BACKWARD = 2.5
 # For each call: running a bound step, the same with its backward, a recording, and each operator that it records.
 # A recording is counted as it is with cold caches, as between other work. Warm, it takes half of that.
-_RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6, 50e-6
+_RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6, 42e-6
 
 # Finding one of the Python objects that the step can reach, and comparing it.
-_WATCHED_OBJECT = 8e-6
+_WATCHED_OBJECT = 6e-6
 # An engine copies the captured tensors at each call, also a table of which the step reads a row.
 _CAPTURED_BYTE = 1e-10
 
