@@ -474,3 +474,10 @@ def test_lengths_may_be_mapped_over():
         lambda n: scan(lambda h, x: (h + x, None), torch.zeros(2), torch.ones(9, 2), lengths=n)[0]
     )
     assert torch.equal(count(lengths), lengths.float())
+
+
+def test_inference_tensors_outside_inference_mode():
+    with torch.inference_mode():
+        xs = torch.randn(5, 3)
+    for step in (lambda h, x: (x, h + x)), (lambda h, x: (h + x, h)):
+        assert_same(scan(step, xs[0], xs, backend="torch"), python_loop(step, xs[0], xs))

@@ -1,7 +1,7 @@
 """The plain loop: the definition of scan."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice, repeat
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -29,8 +29,8 @@ class PlainLoop:
         if not problem.xs:
             return repeat((), problem.length - len(self.ys))
         # One unbind a leaf: the backward of indexing would fill a whole sequence with zeros at every step.
-        unbound = [leaf.unbind(0)[:: -1 if problem.reverse else 1] for leaf in problem.xs]
-        return islice(zip(*unbound, strict=True), len(self.ys), None)
+        unbound = [leaf.unbind()[:: -1 if problem.reverse else 1][len(self.ys) :] for leaf in problem.xs]
+        return zip(*unbound, strict=True)
 
     def accept(self, carry: Leaves, y: Leaves) -> None:
         """Take the result of the next step."""
@@ -45,17 +45,17 @@ class PlainLoop:
     def advance(self, slices: Iterator[Sequence[Tensor]]) -> None:
         """Take a step for each of `slices`, as long as there are steps to take."""
         problem = self.problem
-        for x in () if self.is_finished else slices:
-            if self.ys:
-                self.accept(*problem.step(self.carry, x, problem.args))
-            else:
-                copies = private_copies([*self.carry, *x])
-                self.accept(*problem.step(copies[: len(self.carry)], copies[len(self.carry) :], problem.args))
-            if self.is_finished:
+        if self.is_finished:
+            return
+        if not self.ys:
+            copies, count = private_copies([*self.carry, *next(slices)]), len(self.carry)
+            self.carry, slices = copies[:count], chain([copies[count:]], slices)
+        while problem.step is not problem.user_step or problem.stops or (problem.out_dim and not self.ys):
+            if self.is_finished or (x := next(slices, None)) is None:
                 return
-            if problem.step is problem.user_step and not problem.stops:
-                self.carry = problem.user_step.repeat(self.carry, slices, problem.args, self.ys)
-                self.is_finished = len(self.ys) == problem.length
+            self.accept(*problem.step(self.carry, x, problem.args))
+        self.carry = problem.user_step.repeat(self.carry, slices, problem.args, self.ys)
+        self.is_finished = len(self.ys) == problem.length
 
     def stacked(self, steps: int | None = None) -> Leaves:
         """The outputs of the first so many steps."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import ScanError
-from .torch_private import version_reader, versions
+from .torch_private import version, version_reader, versions
 from .trees import NUMBERS, Leaves, Nesting, filled, outline_of
 
 # From the carry, the slices of `xs` and the tensors among the further arguments, to the next carry and `y`.
@@ -98,31 +98,39 @@ class Step:
     def repeat(
         self, carry: Leaves, slices: Iterable[Sequence[Tensor]], args: Leaves, ys: list[Leaves]
     ) -> Leaves:
-        """Call it for each of `slices`, once it has been called before. It adds to `ys`, and gives the last carry."""
-        if not (self.carry.is_bare and self.x.is_bare and self.y is not None and self.y.is_bare):
+        """Call it for each of `slices`. It adds to `ys`, and gives the last carry."""
+        if not (self.carry.is_bare and self.x.is_bare):
             for x in slices:
                 carry, y = self(carry, x, args)
                 ys.append(y)
             return carry
         # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
         function, more = self.function, () if self.args is None else self.args.unflatten(args)
-        (state,), (kind,), (y_kind,) = carry, self._carry_kinds, self._y_kinds
-        count, x_version, is_carry_a_y = version_reader(), None, kind == y_kind
+        (state,), ((shape, dtype, device),) = carry, self._carry_kinds
+        count, was_carry_the_y = version_reader(), False
         for (sample,) in slices:
-            if x_version is None:
-                # The slices are views of one tensor, and share its count.
-                x_version = count(sample)
-            before = count(state)
-            result = function(state, sample, *more)
-            is_pair = type(result) is tuple and len(result) == 2
-            if not is_pair or count(state) != before or count(sample) != x_version:
-                self._check_call([state], [sample], [before, x_version], result)
+            try:
+                before, x_before = count(state), count(sample)
+            except RuntimeError:
+                count, before, x_before = version, version(state), version(sample)
+            result = function(state, sample, *more) if more else function(state, sample)
+            if (
+                type(result) is not tuple
+                or len(result) != 2
+                or count(state) != before
+                or count(sample) != x_before
+            ):
+                self._check_call([state], [sample], [before, x_before], result)
             state, output = result
-            if type(state) is not Tensor or (state.shape, state.dtype, state.device) != kind:
+            if (
+                type(state) is not Tensor
+                or state.shape != shape
+                or state.dtype != dtype
+                or state.device != device
+            ):
                 _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)
-            if output is not state or not is_carry_a_y:
-                (output,) = self.flatten_y(output)
-            ys.append([output])
+            ys.append([output] if was_carry_the_y and output is state else self.flatten_y(output))
+            was_carry_the_y = output is state
         return [state]
 
     def call_on_leaves(self, carry: Leaves, x: Sequence[Tensor], args: Leaves) -> Sequence[Any]:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 from types import CodeType
 from typing import Any, ClassVar, TypeVar
 
@@ -38,6 +39,7 @@ without_torch_functions = torch._C.DisableTorchFunction
 _GLOBAL_HOOKS = {
     f"torch's global {kind}": getattr(module_internals, f"_global_{kind}") for kind in _HOOK_KINDS
 }
+_read_version = attrgetter("_version")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _is_wrapped, _is_batched = (
@@ -203,8 +205,10 @@ def version(tensor: Tensor) -> int:
 
 
 def version_reader() -> Callable[[Tensor], int]:
-    """For a loop over many tensors: `version`, or 0 under dynamo."""
-    return (lambda _: 0) if torch.compiler.is_dynamo_compiling() else version
+    """`version` for a loop over many tensors, or 0 under dynamo. It may raise at an inference tensor."""
+    if torch.compiler.is_dynamo_compiling():
+        return lambda _: 0
+    return version if torch.is_inference_mode_enabled() else _read_version
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,6 +1,7 @@
 """A run of a compiled step as one node of the autograd graph."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,10 +18,15 @@ Gradients = list[Tensor | None]
 InTorch = Callable[[Passes, Inputs, Sequence[Tensor | None], Declined | None], Gradients]
 
 
+@cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 def _watcher(tensor: Tensor) -> Tensor:
     """Something that counts the changes to a tensor and does not keep its memory alive."""
     watcher = tensor.detach()
-    watcher.data = tensor.new_empty(0)
+    watcher.data = _nothing(tensor.dtype, tensor.device)
     return watcher
 
 

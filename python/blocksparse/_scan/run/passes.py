@@ -151,7 +151,7 @@ class Passes:
         sequence = _as(sequence.movedim(axis, 0) if axis else sequence, port)
         if role is not Role.EARLIER_Y:
             return [sequence]
-        first = _as(inputs.carries[at][None], port)
+        first = _as(inputs.carries[at].unsqueeze(0), port)
         return [sequence[1:], first] if self.reverse else [first, sequence[:-1]]
 
     def backward(
