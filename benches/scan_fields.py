@@ -72,6 +72,29 @@ def spiking(length=500):
     return step, (torch.zeros(32, 256), torch.zeros(32, 256)), 0.2 * torch.randn(length, 32, 256), [decay]
 
 
+def loss_at_each_step(length=300):
+    """A character model whose output is the mean loss of all its rows."""
+    embed, cell, head = nn.Embedding(100, 32), nn.GRUCell(32, 64), nn.Linear(64, 100)
+
+    def step(h, pair):
+        h = cell(embed(pair[0]), h)
+        return h, F.cross_entropy(head(h), pair[1])
+
+    weights = [embed.weight, *cell.parameters(), *head.parameters()]
+    return step, torch.zeros(32, 64), torch.randint(100, (length, 2, 32)), weights
+
+
+def large_grid(length=60):
+    """Heat on a 512 x 512 plate, which has no independent rows."""
+    (conductance,) = trained(0.2 * torch.rand(512, 512))
+
+    def step(u, heating):
+        u = u + conductance * (u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u) + heating
+        return u, u[256]
+
+    return step, torch.randn(512, 512), torch.randn(length), [conductance]
+
+
 def biquad(length=8000):
     """Audio: a second-order filter on each of eight clips."""
     b, a = trained(torch.tensor([0.2, 0.4, 0.2]), torch.tensor([-0.4, 0.2]))
@@ -246,5 +269,5 @@ def wide_rnn(length=128, width=2048, *, sparse=True):
     return step, torch.zeros(16, width), torch.randn(length, 16, width), list(layer.parameters())
 
 
-CELLS = [kalman, layer_norm_lstm, spiking]
+CELLS = [kalman, layer_norm_lstm, spiking, loss_at_each_step, large_grid]
 FIELDS = [biquad, garch, epidemic, runoff, viterbi, advantages, wave, attitude, holt_winters, memory_network]
