@@ -5,7 +5,7 @@
 //! `f` is applied once, after it. That covers the backward of everything a step does to its weights.
 
 use super::stage::Stage;
-use crate::ir::{Carry, Elementwise, Graph, Node, NodeId, Op, Reduction, Statement, descendants};
+use crate::ir::{Carry, Elementwise, Graph, Node, NodeId, Op, Reduction, Statement};
 
 /// What runs once, before and after the loop.
 #[derive(Default)]
@@ -223,8 +223,7 @@ impl Halves {
 
 pub fn hoist(graph: &Graph) -> (Outer, Body) {
     let count = graph.nodes.len();
-    let varying = graph.carries.iter().map(|carry| carry.node).chain(graph.slices.iter().copied());
-    let analysis = Analysis { graph, varies: descendants(&graph.nodes, varying) };
+    let analysis = Analysis { graph, varies: graph.varying() };
     let follows_main = graph.follows_main_carries();
     let (needed, summed) = analysis.needs();
     let mut halves = Halves {

@@ -2,9 +2,7 @@
 
 use super::linear::{Linear, linear_operands};
 use crate::ir::access::Access;
-use crate::ir::{
-    Carry, DType, Elementwise, Graph, Node, NodeId, Op, Read, Reduction, Statement, descendants,
-};
+use crate::ir::{Carry, DType, Elementwise, Graph, Node, NodeId, Op, Read, Reduction, Statement};
 
 fn push(graph: &mut Graph, node: Node) -> NodeId {
     graph.nodes.push(node);
@@ -51,8 +49,7 @@ fn widen(nodes: &mut [Node], is_wide: &[bool], count: usize) {
 
 /// The step for `count` sequences at once. Carries, slices and stacks get a first axis, and sums run over it.
 pub fn side_by_side(mut graph: Graph, count: usize) -> Graph {
-    let inputs = graph.carries.iter().map(|carry| carry.node).chain(graph.slices.iter().copied());
-    let mut is_wide = descendants(&graph.nodes, inputs);
+    let mut is_wide = graph.varying();
     let Graph { nodes, carries, stacks, sums, .. } = &mut graph;
     for output in carries.iter_mut().map(|carry| &mut carry.next).chain(stacks).chain(&mut *sums) {
         if !is_wide[*output] {

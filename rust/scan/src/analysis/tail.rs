@@ -48,7 +48,7 @@ fn in_two_stages(node: &Node, axis: usize, rows: usize, id: NodeId) -> Option<[N
 /// The program with its folds across rows in two stages, and the second stage of each. A fold that is only added up
 /// over the steps stays as it is: tiles have totals of their own.
 fn with_folds_apart(graph: &Graph, split: &Split) -> Option<(Graph, Vec<NodeId>)> {
-    let varies = varying(graph);
+    let varies = graph.varying();
     let is_linear = |each: &Statement| each.linear_operands(|id| varies[id]).is_some();
     let nonlinear = (0..graph.nodes.len()).filter(|&id| !graph.nodes[id].statements.iter().all(is_linear));
     let is_needed = ancestors(&graph.nodes, graph.stacks.iter().copied().chain(nonlinear));
@@ -73,17 +73,10 @@ fn with_folds_apart(graph: &Graph, split: &Split) -> Option<(Graph, Vec<NodeId>)
     Some((apart, mixing))
 }
 
-fn varying(graph: &Graph) -> Vec<bool> {
-    descendants(
-        &graph.nodes,
-        graph.carries.iter().map(|carry| carry.node).chain(graph.slices.iter().copied()),
-    )
-}
-
 fn cut(graph: &Graph, split: &Split) -> Option<Halves> {
     let (mut head, mixing) = with_folds_apart(graph, split).filter(|(_, mixing)| !mixing.is_empty())?;
     let most = (mixing.len() + MOST_HANDED) * split.count;
-    let (is_late, varies) = (descendants(&head.nodes, mixing), varying(&head));
+    let (is_late, varies) = (descendants(&head.nodes, mixing), head.varying());
     let read_late =
         head.nodes.iter().zip(&is_late).filter(|(_, late)| **late).flat_map(|(node, _)| node.operands());
     let mut handed: Vec<NodeId> = read_late.filter(|&id| varies[id] && !is_late[id]).collect();
@@ -114,7 +107,7 @@ pub fn halves(graph: &Graph) -> Vec<Halves> {
         true => node.clone(),
         false => Node { outer: Some(id), ..Node::input(node.dtype, node.shape.clone()) },
     };
-    let nodes = graph.nodes.iter().zip(varying(graph)).enumerate().map(seen_from_inside).collect();
+    let nodes = graph.nodes.iter().zip(graph.varying()).enumerate().map(seen_from_inside).collect();
     let body = Body { nodes, carries: graph.carries.clone(), ..Body::default() };
     Split::guesses(&body, |_| true).iter().filter_map(|split| cut(graph, split)).collect()
 }

@@ -65,7 +65,7 @@ impl Sequence {
         let mut nests = Vec::new();
         for mut instruction in instructions {
             bounds.check(&instruction)?;
-            let kernel = match instruction.action {
+            let mut kernel = match instruction.action {
                 Action::Alone(Op::Dot { onto }) => {
                     instruction.action = Action::Nest(Nest::dot(onto));
                     Product::new(&instruction, onto, packing).map(Kernel::Product)
@@ -80,21 +80,18 @@ impl Sequence {
                 Action::Nest(_) => None,
             };
             if kernel.is_none() && target.is_compiled() {
-                match shares_of(&instruction, threads, target.lanes(instruction.operands[0].dtype)) {
-                    None => nests.push(instruction),
-                    Some(shares) => {
-                        sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
-                        let compiled =
-                            shares.into_iter().map(|share| Compiled::new(&[share], bounds, target));
-                        sequence.kernels.push(Kernel::Shares(compiled.collect::<Result<_>>()?));
-                        sequence.methods.push(Method::Shared);
-                    }
-                }
-                continue;
+                let lanes = target.lanes(instruction.operands[0].dtype);
+                let Some(shares) = shares_of(&instruction, threads, lanes) else {
+                    nests.push(instruction);
+                    continue;
+                };
+                let compiled = shares.into_iter().map(|share| Compiled::new(&[share], bounds, target));
+                kernel = Some(Kernel::Shares(compiled.collect::<Result<_>>()?));
             }
             sequence.compile(&std::mem::take(&mut nests), bounds, target)?;
             sequence.methods.push(match (&kernel, &instruction.action) {
                 (None, _) => Method::Interpreted,
+                (Some(Kernel::Shares(_)), _) => Method::Shared,
                 (Some(Kernel::Product(_)), _) => Method::Product,
                 (_, &Action::Alone(Op::CallOut(index))) => Method::CallOut(index),
                 _ => Method::Builtin,

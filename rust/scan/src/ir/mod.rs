@@ -207,6 +207,14 @@ pub fn ancestors(nodes: &[Node], sinks: impl IntoIterator<Item = NodeId>) -> Vec
 }
 
 impl Graph {
+    /// For each node, whether it depends on a carry or a slice.
+    pub fn varying(&self) -> Vec<bool> {
+        descendants(
+            &self.nodes,
+            self.carries.iter().map(|carry| carry.node).chain(self.slices.iter().copied()),
+        )
+    }
+
     pub fn follows_main_carries(&self) -> Vec<bool> {
         descendants(&self.nodes, self.carries.iter().filter(|carry| !carry.replayed).map(|carry| carry.node))
     }

@@ -5,15 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use blocksparse_simd::Executor;
 
-use super::{Action, Instruction, Operand};
+use super::{Action, Instruction, Line, Operand};
 use crate::ir::access::volume;
 
 /// The vector instructions that take about five times as long as handing work to another thread.
 const LEAST_SHARE: usize = 1 << 15;
 /// Light nests all count as this much. A copy that stayed on one thread would fetch its data from the other caches.
 const LEAST_COST: usize = 24;
-/// Shares of a dense axis end where a cache line does.
-const LINE_BYTES: usize = 64;
 
 /// Whether points that differ along `axis` write different elements of `operand`.
 fn separates(domain: &[usize], operand: &Operand, axis: usize) -> bool {
@@ -44,7 +42,8 @@ pub fn shares_of(instruction: &Instruction, threads: usize, lanes: usize) -> Opt
         let is_even = domain[axis].is_multiple_of(shares) || domain[axis] >= 4 * shares;
         (is_even, first.strides[axis] != first.step, first.strides[axis].abs())
     })?;
-    let grain = LINE_BYTES.div_ceil(first.strides[axis].unsigned_abs() * first.dtype.bytes());
+    // Shares of a dense axis end where a cache line does.
+    let grain = size_of::<Line>().div_ceil(first.strides[axis].unsigned_abs() * first.dtype.bytes());
     let each = domain[axis].div_ceil(shares).next_multiple_of(grain);
     let share = |start: usize| {
         let mut share = instruction.clone();
