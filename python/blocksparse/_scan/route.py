@@ -38,7 +38,7 @@ _ONE_GRAPH = (
 def why_not_tried(problem: Problem, is_kept: bool) -> str | None:
     """Why `auto` takes the plain loop without a look at the step. There is then nothing to warn of."""
     if problem.length < SHORTEST_RECORDED and not is_kept:
-        return f"recording a step takes longer than running {problem.length}"
+        return "recording a step takes longer than running so few"
     if not all(map(private.has_values, problem.leaves)):
         return "the tensors hold no values"
     return None

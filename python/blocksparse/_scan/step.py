@@ -1,6 +1,7 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -18,8 +19,11 @@ Kind = tuple[torch.Size, torch.dtype, torch.device]
 CARRIED = (NoneType, *NUMBERS)
 
 
+_kind = attrgetter("shape", "dtype", "device")
+
+
 def kinds_of(leaves: Sequence[Tensor]) -> list[Kind]:
-    return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+    return list(map(_kind, leaves))
 
 
 def memory_orders(leaves: Sequence[Tensor]) -> list[list[int]]:
@@ -84,7 +88,6 @@ class Step:
         # The Python numbers in the first `y`, and the shape of the tensor that stands for one.
         self.y_numbers: dict[int, Any] = {}
         self.number_shape: tuple[int, ...] = ()
-        self._device = self._carry_kinds[0][2] if carry.tensors else None
         # The body of torch's own loop operators must not read the sizes kept here, which may be symbolic.
         self.is_checked = True
 
@@ -107,7 +110,7 @@ class Step:
         # For the commonest steps, the same checks in line: calling for them takes a fifth of a small step's time.
         function, more = self.function, () if self.args is None else self.args.unflatten(args)
         (state,), ((shape, dtype, device),) = carry, self._carry_kinds
-        count, was_carry_the_y = version_reader(), False
+        count, was_carry_the_y, is_cpu = version_reader(), False, state.is_cpu
         for (sample,) in slices:
             try:
                 before, x_before = count(state), count(sample)
@@ -125,8 +128,8 @@ class Step:
             if (
                 type(state) is not Tensor
                 or state.shape != shape
-                or state.dtype != dtype
-                or state.device != device
+                or state.dtype is not dtype
+                or not (state.is_cpu if is_cpu else state.device == device)
             ):
                 _refuse_kinds(self.carry, self.carry.flatten(state), self._carry_kinds)
             ys.append([output] if was_carry_the_y and output is state else self.flatten_y(output))
@@ -156,7 +159,8 @@ class Step:
         if self.y is None and not isinstance(tree, Tensor):
             self.y_numbers = _numbers_in(tree)
         if self.y_numbers:
-            tree = _with_tensors_for_numbers(tree, self.number_shape, self._device)
+            device = self._carry_kinds[0][2] if self._carry_kinds else None
+            tree = _with_tensors_for_numbers(tree, self.number_shape, device)
         if self.y is None:
             self.y = Nesting("y", tree, (NoneType,))
             y, self.y.tensors = self.y.tensors, []

@@ -213,7 +213,12 @@ def version_reader() -> Callable[[Tensor], int]:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Dynamo has none to give."""
-    return [] if torch.compiler.is_dynamo_compiling() else list(map(version, tensors))
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    try:
+        return list(map(version_reader(), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def unchanged(tensor: Tensor, since: int) -> Tensor:

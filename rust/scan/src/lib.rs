@@ -34,5 +34,6 @@ mod outline;
 pub use analysis::linear::linear_groups;
 pub use cpu::{Arguments, Array, ArrayMut, CallOut, KernelCounts, Plan, Segments};
 pub use error::Error;
+pub use ir::access::Few;
 pub use ir::{DType, Op, Program};
 pub use outline::outline;

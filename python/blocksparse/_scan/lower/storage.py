@@ -79,6 +79,21 @@ def _view(value: Value, base: Geometry, wanted: Geometry) -> Value | None:
     return value.strided(wanted.shape, strides, moved)
 
 
+def _from_its_piece(view: Value) -> Value:
+    """A view that lies in one piece of an assembled node reads that piece, so the node may never be needed."""
+    writes, wanted = view.graph.nodes[view.node].writes, Geometry(view.shape, view.access)
+    if not 1 < len(writes) <= _MOST_PATCHES or view.is_whole_node():
+        return view
+    for each in reversed(writes):
+        place = Geometry(each.domain, each.place)
+        if place.overlaps(wanted):
+            node, (offset, strides) = each.reads[0]
+            piece = Value(view.graph, node, each.domain, strides, offset)
+            found = _view(piece, place, wanted) if each.op == COPY else None
+            return view if found is None else _from_its_piece(found)
+    return view
+
+
 class Storage:
     def __init__(self, base: Geometry, value: Value) -> None:
         self._base, self._value = base, value
@@ -93,7 +108,7 @@ class Storage:
         base, value = patch or (self._base, self._value)
         view = _view(value, base, wanted)
         if view is not None:
-            return view
+            return _from_its_piece(view)
         start, known = self._base.access.offset, self._known
         is_inside = start <= wanted.access.offset and wanted.end <= self._base.end
         if not is_inside or not (known.is_dense() or np.isin(elements(*wanted), elements(*known)).all()):

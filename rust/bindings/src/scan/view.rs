@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use blocksparse_scan::{Array, ArrayMut, DType};
+use blocksparse_scan::{Array, ArrayMut, DType, Few};
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, PY_ARRAY_API};
 use numpy::{Element, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -37,9 +37,9 @@ pub struct View<'py> {
     /// From the first element to the end of the last.
     bytes: usize,
     dtype: DType,
-    shape: Vec<usize>,
+    shape: Few<usize>,
     /// In elements.
-    strides: Vec<usize>,
+    strides: Few<usize>,
     is_writable: bool,
 }
 
@@ -64,7 +64,7 @@ impl<'py> View<'py> {
         owner: &Bound<'py, PyAny>,
         start: *mut u8,
         dtype: DType,
-        shape: Vec<usize>,
+        shape: Few<usize>,
         strides: impl Iterator<Item = isize>,
         is_writable: bool,
     ) -> PyResult<Self> {
@@ -74,7 +74,7 @@ impl<'py> View<'py> {
             Ok(stride) if stride.is_multiple_of(size) => Some(stride / size),
             _ => None,
         };
-        let strides: Option<Vec<usize>> = strides.zip(&shape).map(in_elements).collect();
+        let strides: Option<Few<usize>> = strides.zip(&shape).map(in_elements).collect();
         let Some(strides) = strides.filter(|_| is_empty || start.addr().is_multiple_of(size)) else {
             return Err(PyValueError::new_err(
                 "the array is misaligned or has a negative stride; pass a copy",
@@ -97,7 +97,7 @@ impl<'py> View<'py> {
         };
         // SAFETY: the pointer is to the array's own header, which `array` keeps alive.
         let header = unsafe { &*_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
-        let (shape, strides) = (array.shape().to_vec(), array.strides().iter().copied());
+        let (shape, strides) = (array.shape().into(), array.strides().iter().copied());
         Self::checked(
             array,
             header.data.cast(),
@@ -121,10 +121,10 @@ impl<'py> View<'py> {
         };
         // SAFETY: by the same protocol, `shape` has `ndim` numbers, and so has `strides` unless it is null.
         let read = |list: *const i64, axis: usize| unsafe { list.add(axis).read() };
-        let shape: Vec<usize> =
+        let shape: Few<usize> =
             (0..tensor.ndim as usize).map(|axis| read(tensor.shape, axis) as usize).collect();
-        let dense: Vec<usize> =
-            if tensor.strides.is_null() { row_major(&shape).collect() } else { Vec::new() };
+        let dense: Few<usize> =
+            if tensor.strides.is_null() { row_major(&shape).collect() } else { Few::new() };
         let stride = |axis: usize| {
             dense.get(axis).map_or_else(|| read(tensor.strides, axis) as isize, |&stride| stride as isize)
         };

@@ -5,6 +5,7 @@
 use std::convert::Infallible;
 
 use blocksparse_simd::memory;
+use smallvec::smallvec;
 
 use super::instruction::axes_of;
 use crate::ir::access::{Axis, walk};
@@ -60,7 +61,8 @@ fn pairs(statement: &Statement, position: usize) -> Vec<Axis> {
     let mut axes =
         axes_of(&statement.domain, vec![&statement.place.strides, &statement.reads[position].access.strides]);
     if let (Op::Running(_), Some(core)) = (statement.op, axes.last_mut()) {
-        let earlier = Axis { extent: core.extent, strides: vec![0, std::mem::take(&mut core.strides[1])] };
+        let earlier =
+            Axis { extent: core.extent, strides: smallvec![0, std::mem::take(&mut core.strides[1])] };
         axes.push(earlier);
     }
     axes

@@ -61,8 +61,8 @@ pub fn is_product(
     let is_fixed = [a, b].map(|read| nodes[read.node].outer.is_some());
     if stage.is_batched() {
         let step = |node: NodeId, stays: bool| if stays { 0 } else { nodes[node].len() as isize };
-        let strides = vec![step(id, is_total), step(a.node, is_fixed[0]), step(b.node, is_fixed[1])];
-        axes.push(Axis { extent: TYPICAL_CHUNK, strides });
+        let strides = [step(id, is_total), step(a.node, is_fixed[0]), step(b.node, is_fixed[1])];
+        axes.push(Axis { extent: TYPICAL_CHUNK, strides: strides[..].into() });
     }
     prefers(nodes[id].dtype, coalesce(axes), is_fixed)
 }

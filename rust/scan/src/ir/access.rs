@@ -1,6 +1,10 @@
 //! Strided addressing: how the points of a loop nest map to the elements of a flat buffer.
 
 use serde::Deserialize;
+use smallvec::SmallVec;
+
+/// A list with an item for each axis or operand. A short run would spend a third of its time allocating these.
+pub type Few<T> = SmallVec<[T; 4]>;
 
 /// The point `i` of a domain is element `offset + Σ strides[d] · i[d]`.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash)]
@@ -24,10 +28,13 @@ pub fn reach(domain: &[usize], strides: &[isize]) -> (isize, isize) {
     })
 }
 
+pub fn dense_strides(shape: &[usize]) -> impl Iterator<Item = isize> {
+    (0..shape.len()).map(|axis| if shape[axis] == 1 { 0 } else { volume(&shape[axis + 1..]) as isize })
+}
+
 impl Access {
     pub fn dense(shape: &[usize]) -> Self {
-        let stride = |axis: usize| if shape[axis] == 1 { 0 } else { volume(&shape[axis + 1..]) as isize };
-        Self { offset: 0, strides: (0..shape.len()).map(stride).collect() }
+        Self { offset: 0, strides: dense_strides(shape).collect() }
     }
 
     pub fn broadcasts(&self, domain: &[usize]) -> bool {
@@ -77,7 +84,7 @@ impl Access {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Axis {
     pub extent: usize,
-    pub strides: Vec<isize>,
+    pub strides: Few<isize>,
 }
 
 /// The same points in the fewest loops, for work whose order is free.

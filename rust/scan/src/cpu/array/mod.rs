@@ -5,11 +5,12 @@ mod transfer;
 
 use blocksparse_simd::{Executor, ScopedThreads};
 use bytemuck::Pod;
+use smallvec::smallvec;
 
 pub use self::transfer::{Cursor, Destination, Transfer};
 use crate::error::{Error, Result};
 use crate::ir::DType;
-use crate::ir::access::{Access, Axis, coalesce};
+use crate::ir::access::{Axis, Few, coalesce, dense_strides};
 
 /// The least part of a copy that is worth a thread.
 pub const SHARED_COPY_BYTES: usize = 256 << 10;
@@ -18,8 +19,8 @@ pub const SHARED_COPY_BYTES: usize = 256 << 10;
 #[derive(Clone, Debug)]
 pub struct Array<'a> {
     pub(crate) dtype: DType,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<isize>,
+    pub(crate) shape: Few<usize>,
+    pub(crate) strides: Few<isize>,
     /// The index of its first element.
     pub(crate) origin: isize,
     pub(crate) bytes: &'a [u8],
@@ -29,8 +30,8 @@ pub struct Array<'a> {
 #[derive(Debug)]
 pub struct ArrayMut<'a> {
     pub(crate) dtype: DType,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<isize>,
+    pub(crate) shape: Few<usize>,
+    pub(crate) strides: Few<isize>,
     pub(crate) origin: isize,
     pub(crate) bytes: Destination<'a>,
 }
@@ -39,11 +40,11 @@ impl<'a> Array<'a> {
     /// `data` runs from the first element to the last.
     pub fn new<T: Pod>(dtype: DType, data: &'a [T], shape: &[usize], strides: &[usize]) -> Self {
         let strides = strides.iter().map(|&stride| stride as isize).collect();
-        Self { dtype, shape: shape.to_vec(), strides, origin: 0, bytes: bytemuck::cast_slice(data) }
+        Self { dtype, shape: shape.into(), strides, origin: 0, bytes: bytemuck::cast_slice(data) }
     }
 
     pub(crate) fn dense(dtype: DType, bytes: &'a [u8], shape: &[usize]) -> Self {
-        Self { dtype, shape: shape.to_vec(), strides: Access::dense(shape).strides, origin: 0, bytes }
+        Self { dtype, shape: shape.into(), strides: dense_strides(shape).collect(), origin: 0, bytes }
     }
 
     pub fn dtype(&self) -> DType {
@@ -58,7 +59,7 @@ impl<'a> Array<'a> {
 impl<'a> ArrayMut<'a> {
     /// `data` is a row-major array of `shape`. Its axis `time`, if it has one, is taken as the first.
     pub fn new<T: Pod>(dtype: DType, data: &'a mut [T], shape: &[usize], time: usize) -> Self {
-        let (mut shape, mut strides) = (shape.to_vec(), Access::dense(shape).strides);
+        let (mut shape, mut strides) = (Few::from(shape), dense_strides(shape).collect::<Few<_>>());
         if time < shape.len() {
             shape[..=time].rotate_right(1);
             strides[..=time].rotate_right(1);
@@ -85,7 +86,7 @@ impl<'a> ArrayMut<'a> {
         }
         let axis = |(at, &extent): (usize, &usize)| Axis {
             extent,
-            strides: vec![source.strides[at], self.strides[at]],
+            strides: smallvec![source.strides[at], self.strides[at]],
         };
         let axes = coalesce(self.shape.iter().enumerate().map(axis).collect());
         let copy = |axes: &[Axis], [from, to]: [isize; 2]| {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::lines::Hints;
 use crate::ir::DType;
-use crate::ir::access::{Axis, reach};
+use crate::ir::access::{Axis, Few, reach};
 
 /// Memory that is written through a shared reference, and never read.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ pub struct Transfer {
     element: usize,
     inward: bool,
     /// Outermost first.
-    loops: Vec<Loop>,
+    loops: Few<Loop>,
     reaches: [(isize, isize); 2],
 }
 
@@ -49,7 +49,7 @@ impl Transfer {
     /// Each axis has the stride of an array and that of an arena. `inward` copies from the first to the second.
     pub fn new(dtype: DType, axes: &[Axis], inward: bool) -> Self {
         let (from, to) = if inward { (0, 1) } else { (1, 0) };
-        let mut loops: Vec<Loop> =
+        let mut loops: Few<Loop> =
             axes.iter().map(|axis| (axis.extent, axis.strides[from], axis.strides[to])).collect();
         // The array is the side that misses the cache, so it is walked in order, unless that makes the inner loop tiny.
         loops.sort_by_key(|&(extent, from, to)| {
@@ -59,9 +59,9 @@ impl Transfer {
                 if array == 0 { arena } else { array }.abs(),
             ))
         });
-        let extents: Vec<usize> = axes.iter().map(|axis| axis.extent).collect();
+        let extents: Few<usize> = axes.iter().map(|axis| axis.extent).collect();
         let reaches = [from, to]
-            .map(|side| reach(&extents, &axes.iter().map(|axis| axis.strides[side]).collect::<Vec<_>>()));
+            .map(|side| reach(&extents, &axes.iter().map(|axis| axis.strides[side]).collect::<Few<_>>()));
         Self { element: dtype.bytes(), inward, loops, reaches }
     }
 

@@ -1,5 +1,7 @@
 //! Chooses which points of a nest one turn of its innermost loop covers.
 
+use smallvec::smallvec;
+
 use crate::ir::access::{Axis, points};
 
 /// One vector of points: every operand's offset, and how many lanes are in use.
@@ -73,7 +75,7 @@ impl Shape {
             }
             inner = repeated(&inner, &axis, axis.extent);
         }
-        let repeat = Axis { extent: 0, strides: vec![0; vector_axis.strides.len()] };
+        let repeat = Axis { extent: 0, strides: smallvec![0; vector_axis.strides.len()] };
         Self { repeat, body: Vec::new(), leftover: inner }
     }
 }

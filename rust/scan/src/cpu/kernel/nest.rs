@@ -1,5 +1,7 @@
 //! Orders the loops of a fused nest for the vector unit.
 
+use smallvec::smallvec;
+
 use super::{Instruction, Nest};
 use crate::ir::access::{Axis, coalesce};
 
@@ -8,7 +10,7 @@ impl Nest {
     pub fn loops(&self, instruction: &Instruction, lanes: usize) -> Vec<Axis> {
         let mut axes = coalesce(instruction.axes());
         if axes.is_empty() {
-            return vec![Axis { extent: 1, strides: vec![0; instruction.operands.len()] }];
+            return vec![Axis { extent: 1, strides: smallvec![0; instruction.operands.len()] }];
         }
         let written: Vec<usize> = self.stores.iter().map(|store| store.operand).collect();
         let inner = axes.remove(vector_axis(&axes, lanes, self.cost(), &written).0);

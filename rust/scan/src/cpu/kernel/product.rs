@@ -5,6 +5,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed};
 use bytemuck::{cast_slice, cast_slice_mut};
+use smallvec::smallvec;
 
 use super::memory::{Scratch, Span};
 use super::{Instruction, Memory, Space, share_out};
@@ -50,7 +51,7 @@ impl ProductShape {
         let (a, b) = if n.strides[1] == 0 { (1, 2) } else { (2, 1) };
         let k = take(&|strides| strides[0] == 0)?;
         let m = take(&|strides| strides[0] != 0 && strides[b] == 0)
-            .unwrap_or(Axis { extent: 1, strides: vec![0; 3] });
+            .unwrap_or(Axis { extent: 1, strides: smallvec![0; 3] });
         let weights = k.extent * n.extent;
         let is_worthwhile = n.extent >= 8
             && k.extent >= 8

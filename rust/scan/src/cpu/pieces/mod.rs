@@ -21,6 +21,7 @@ use crate::analysis::pieces::{side_by_side, with_responses};
 use crate::cpu::plan::LoopPlan;
 use crate::cpu::{Arguments, Array, ArrayMut};
 use crate::error::{Error, Result};
+use crate::ir::access::Few;
 use crate::ir::{DType, Graph, Node, Program};
 
 /// Several vectors for each of a few threads. It is fixed so that results do not depend on the machine.
@@ -79,14 +80,14 @@ impl Cut {
         arguments: &Arguments,
         time: usize,
         origin: &mut isize,
-        shape: &mut Vec<usize>,
-        strides: &mut Vec<isize>,
+        shape: &mut Few<usize>,
+        strides: &mut Few<isize>,
     ) {
         let (first, direction) = arguments.time_of(self.first);
         *origin += (first - time as isize) * strides[0];
-        shape.splice(..1, [self.length, PIECES]);
-        let step = direction * strides[0];
-        strides.splice(..1, [step, step * self.length as isize]);
+        (shape[0], strides[0]) = (self.length, direction * strides[0]);
+        shape.insert(1, PIECES);
+        strides.insert(1, strides[0] * self.length as isize);
     }
 
     /// The slices and constants of `arguments` for all pieces at once.

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use smallvec::smallvec;
+
 use crate::analysis::hoist::Body;
 use crate::analysis::rows::Split;
 use crate::cpu::Target;
@@ -48,7 +50,7 @@ impl Window {
     pub fn onto(&self, strides: &[isize], row: usize) -> (isize, Vec<Axis>) {
         let axes = self.loops.iter().map(|&(extent, local, axis, skip)| Axis {
             extent,
-            strides: vec![strides[axis] * skip as isize, local],
+            strides: smallvec![strides[axis] * skip as isize, local],
         });
         let offset = self.rows.map_or(0, |(axis, skip)| strides[axis] * (skip * row) as isize);
         (offset, coalesce(axes.collect()))

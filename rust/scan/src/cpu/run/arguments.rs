@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::{Array, ArrayMut, CallOut};
 use crate::error::{Error, Result};
+use crate::ir::access::Few;
 use crate::ir::{DType, Graph, NodeId};
 
 /// Cuts the steps, in the order that they run, into a segment of `first` steps and then segments of `every`.
@@ -91,7 +92,7 @@ impl Arguments<'_> {
             None if self.snapshots.is_empty() && graph.carries.iter().all(|carry| !carry.replayed) => None,
             None => return refuse("snapshots need segments"),
         };
-        let fits = |name: &str, given: Vec<Given>, wanted: Vec<Wanted>| {
+        let fits = |name: &str, given: Few<Given>, wanted: Few<Wanted>| {
             let is_right = |(&(dtype, shape), &(id, leading)): (&Given, &Wanted)| {
                 dtype == graph.nodes[id].dtype
                     && shape.iter().eq(leading.iter().chain(&graph.nodes[id].shape))
@@ -101,14 +102,14 @@ impl Arguments<'_> {
                 false => refuse(format!("{name} are {given:?}")),
             }
         };
-        fn read<'b>(arrays: &'b [Array]) -> Vec<Given<'b>> {
+        fn read<'b>(arrays: &'b [Array]) -> Few<Given<'b>> {
             arrays.iter().map(|array| (array.dtype, &array.shape[..])).collect()
         }
-        fn written<'b>(arrays: &'b [ArrayMut]) -> Vec<Given<'b>> {
+        fn written<'b>(arrays: &'b [ArrayMut]) -> Few<Given<'b>> {
             arrays.iter().map(|array| (array.dtype, &array.shape[..])).collect()
         }
         let each = |ids: &[NodeId], leading: Option<usize>| ids.iter().map(|&id| (id, leading)).collect();
-        let main: Vec<NodeId> =
+        let main: Few<NodeId> =
             graph.carries.iter().filter(|carry| !carry.replayed).map(|carry| carry.node).collect();
         let starts = graph.carries.iter().map(|carry| (carry.node, segments.filter(|_| carry.replayed)));
         fits("the carries", read(&self.carries), starts.collect())?;
