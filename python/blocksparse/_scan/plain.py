@@ -1,7 +1,7 @@
 """The plain loop: the definition of scan."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -29,9 +29,8 @@ class PlainLoop:
         if not problem.xs:
             return repeat((), problem.length - len(self.ys))
         # One unbind a leaf: the backward of indexing would fill a whole sequence with zeros at every step.
-        unbound = map(Tensor.unbind, problem.xs)
-        slices = zip(*(map(reversed, unbound) if problem.reverse else unbound), strict=False)
-        return islice(slices, len(self.ys), None) if self.ys else slices
+        unbound = [leaf.unbind()[:: -1 if problem.reverse else 1][len(self.ys) :] for leaf in problem.xs]
+        return zip(*unbound, strict=True)
 
     def accept(self, carry: Leaves, y: Leaves) -> None:
         """Take the result of the next step."""

@@ -19,8 +19,6 @@ _DEEPEST_CLOSURE = 2
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
-    if type(value) is int and least is None:
-        return value
     if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
         raise ScanError(f"{name} must be an int, got {value!r}")
     if least is not None and value < least:
@@ -98,14 +96,16 @@ class Problem:
         self.reverse, self.stops, self.lengths = reverse, stops, lengths
         # Whether the first step is held to the same rules as the others; see `first_step.py`.
         self.is_settled = is_settled
-        self.out_dim = integer("out_dim", out_dim)
+        if type(dim) is not int or type(out_dim) is not int:
+            out_dim, dim = integer("out_dim", out_dim), integer("dim", dim)
+        self.out_dim = out_dim
         self.checkpoint = None if checkpoint is None else integer("checkpoint", checkpoint, least=1)
         # The user's own objects that the step is made of, by name. The search for Python state starts there.
         self.roots = roots or {"step": function}
         carry, x = carry_nesting(init), Nesting("xs", xs, (NoneType,))
         # A list or a dictionary among the arguments is passed on as it is, since the step may change it.
         more = Nesting("args", tuple(args), (object,), only_tuples=True) if args else None
-        self.init, self.xs = carry.tensors, _time_first(x, integer("dim", dim))
+        self.init, self.xs = carry.tensors, _time_first(x, dim)
         self.args = [] if more is None else more.tensors
         self.has_nothing_to_scan = steps is None and not self.xs
         self.length = self.xs[0].shape[0] if self.xs else 0

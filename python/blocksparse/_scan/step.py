@@ -1,12 +1,12 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
+from torch.compiler import is_dynamo_compiling
 
 from .errors import ScanError
 from .torch_private import version, version_reader, versions
@@ -19,11 +19,8 @@ Kind = tuple[torch.Size, torch.dtype, torch.device]
 CARRIED = (NoneType, *NUMBERS)
 
 
-_kind = attrgetter("shape", "dtype", "device")
-
-
 def kinds_of(leaves: Sequence[Tensor]) -> list[Kind]:
-    return list(map(_kind, leaves))
+    return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
 
 
 def memory_orders(leaves: Sequence[Tensor]) -> list[list[int]]:
@@ -38,7 +35,7 @@ def private_copies(leaves: Sequence[Tensor], layout: torch.memory_format = torch
     Each is a new object even where one tensor fills two places, and it counts changes in place even under
     `inference_mode`, so a step that modifies its arguments is caught before it harms the caller's tensors.
     """
-    if torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+    if is_dynamo_compiling() or not is_inference_mode_enabled():
         return [leaf.clone(memory_format=layout) for leaf in leaves]
     with torch.inference_mode(False), torch.no_grad():
         return private_copies(leaves, layout)

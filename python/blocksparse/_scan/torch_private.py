@@ -6,16 +6,17 @@ import sys
 import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import attrgetter
 from types import CodeType
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled, is_inference_mode_enabled
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as Operator
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_internals
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
@@ -39,7 +40,6 @@ without_torch_functions = torch._C.DisableTorchFunction
 _GLOBAL_HOOKS = {
     f"torch's global {kind}": getattr(module_internals, f"_global_{kind}") for kind in _HOOK_KINDS
 }
-_read_version = attrgetter("_version")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _is_wrapped, _is_batched = (
@@ -90,8 +90,9 @@ def pytree_node(kind: type) -> Any:
 
 def is_autocast(leaves: Sequence[Tensor]) -> bool:
     if not leaves or leaves[0].is_cpu:
-        return torch.is_autocast_enabled("cpu")
-    return not leaves[0].is_meta and torch.is_autocast_enabled(leaves[0].device.type)
+        # The first is quicker than parsing the device's name.
+        return _is_any_autocast_enabled() and is_autocast_enabled("cpu")
+    return not leaves[0].is_meta and is_autocast_enabled(leaves[0].device.type)
 
 
 without_autocast = torch._C._DisableAutocast
@@ -124,10 +125,10 @@ def is_lazy(attributes: dict[str, Any]) -> bool:
 
 def ambient_modes(leaves: Sequence[Tensor]) -> Hashable:
     """Autocast, and the function modes, such as a default device."""
-    if not torch._C._len_torch_function_stack() and not torch._C._is_any_autocast_enabled():
+    if not _len_torch_function_stack() and not _is_any_autocast_enabled():
         return None
     devices = ("cpu", *(leaf.device.type for leaf in leaves[:1]))
-    casts = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in devices]
+    casts = [is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in devices]
     return *casts, *torch.overrides._get_current_function_mode_stack()
 
 
@@ -140,7 +141,7 @@ def is_building_graph() -> bool:
     """Whether `make_fx` or `torch.export` is watching."""
     if is_exporting():
         return True
-    if not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack():
+    if not _len_torch_dispatch_stack() and not _len_torch_function_stack():
         return False
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxies is not None and proxies.get_proxy_mode() is not None
@@ -149,16 +150,16 @@ def is_building_graph() -> bool:
 def is_eager() -> bool:
     """Whether no compiler and no mode is at work on this thread. It is the usual case, and quick to tell."""
     return not (
-        torch.compiler.is_dynamo_compiling()
+        is_dynamo_compiling()
         or _frame_callback() is not None
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
+        or _len_torch_dispatch_stack()
+        or _len_torch_function_stack()
         or torch.compiler.is_exporting()
     )
 
 
 def has_values(tensor: Tensor) -> bool:
-    faking = torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE) is not None
+    faking = _len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE) is not None
     return not (faking or tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor)))
 
 
@@ -170,7 +171,7 @@ def why_watched() -> str | None:
         return "forward-mode differentiation is on"
     if torch._C._is_tracing():
         return "torch.jit.trace is watching"
-    return "a TorchDispatchMode is active" if torch._C._len_torch_dispatch_stack() else None
+    return "a TorchDispatchMode is active" if _len_torch_dispatch_stack() else None
 
 
 def in_functorch_transform() -> bool:
@@ -204,21 +205,27 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def _read_version(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def version_reader() -> Callable[[Tensor], int]:
     """`version` for a loop over many tensors, or 0 under dynamo. It may raise at an inference tensor."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return lambda _: 0
-    return version if torch.is_inference_mode_enabled() else _read_version
+    return version if is_inference_mode_enabled() else _read_version
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Dynamo has none to give."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return []
-    try:
-        return list(map(version_reader(), tensors))
-    except RuntimeError:
-        return list(map(version, tensors))
+    if not is_inference_mode_enabled():
+        try:
+            return [each._version for each in tensors]
+        except RuntimeError:
+            pass
+    return list(map(version, tensors))
 
 
 def unchanged(tensor: Tensor, since: int) -> Tensor:
@@ -321,9 +328,7 @@ def call_higher_order(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def _forget_other_sizes(operator: Callable[..., Any], leaves: list[Tensor]) -> None:
     """These operators compile a function of their own, whose guards from an earlier call would fix a symbolic size."""
-    if torch.compiler.is_dynamo_compiling() or all(
-        type(size) is int for each in leaves for size in each.shape
-    ):
+    if is_dynamo_compiling() or all(type(size) is int for each in leaves for size in each.shape):
         return
     for code in operator.__code__.co_consts:
         if isinstance(code, CodeType):
@@ -402,7 +407,7 @@ def compiles_rnns() -> bool:
 
 def as_constant(value: Any) -> Any:
     """A number or a size that dynamo may have made symbolic. The graph then holds for this value alone."""
-    if not torch.compiler.is_dynamo_compiling() or not isinstance(value, (int, float)):
+    if not is_dynamo_compiling() or not isinstance(value, (int, float)):
         return value
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
 

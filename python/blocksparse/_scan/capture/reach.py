@@ -125,6 +125,21 @@ def shared_generators() -> dict[str, Any]:
     return found
 
 
+@lru_cache(maxsize=1)
+def _shared_holders(_bit_generator: object) -> list[Holder]:
+    hooks = [Holder(each, ITEMS, {}, name, False) for name, each in private.global_module_hooks().items()]
+    return hooks + Search(shared_generators()).holders
+
+
+def shared_holders() -> list[Holder]:
+    """Of those generators and of torch's global hooks. They are the same for every step, so they are found once."""
+    module = sys.modules.get("numpy.random")
+    return [
+        _new_holder((owner, access, access.read(owner), origin, is_global))
+        for owner, access, _, origin, is_global in _shared_holders(module and module.get_bit_generator())
+    ]
+
+
 def _is_opaque(kind: type) -> bool:
     if (module := sys.modules.get("numpy.random")) is not None and issubclass(
         kind, (module.Generator, module.RandomState, module.BitGenerator)

@@ -27,7 +27,7 @@ from .holders import (
     instance_dict,
     name_of,
 )
-from .reach import BUILT_IN_CONTAINERS, SCALARS, Search, shared_generators
+from .reach import BUILT_IN_CONTAINERS, SCALARS, Search, shared_holders
 
 _DEEPEST_VALUE = 8
 
@@ -169,8 +169,9 @@ class Snapshot:
 
     @staticmethod
     def around(roots: Mapping[str, Any]) -> "Snapshot":
-        search = Search({**roots, **private.global_module_hooks(), **shared_generators()})
-        return Snapshot(search.holders, search)
+        hooks = private.global_module_hooks()
+        search = Search({**roots, **hooks} if any(hooks.values()) else roots)
+        return Snapshot(search.holders + shared_holders(), search)
 
     def is_current(self) -> bool:
         return match_copies(self._dictionaries, self._copies) and all(map(_is_as_it_was, self._others))

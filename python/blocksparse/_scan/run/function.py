@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class _Scan(torch.autograd.Function):
         ctx.watchers = [(_watcher(kept.ys[leaf]), private.version(kept.ys[leaf])) for leaf in ctx.leaves]
         groups = [flat, [kept.ys[leaf].data for leaf in ctx.leaves], kept.residuals, kept.snapshots]
         ctx.group_sizes = list(map(len, groups))
-        ctx.save_for_backward(*(tensor for group in groups for tensor in group))
+        ctx.save_for_backward(*chain(*groups))
         ctx.set_materialize_grads(False)
         if not all(step.is_differentiable):
             pairs = zip(outputs, step.is_differentiable, strict=True)
@@ -68,7 +69,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = iter(ctx.saved_tensors)
-        flat, ys, residuals, snapshots = ([next(saved) for _ in range(size)] for size in ctx.group_sizes)
+        flat, ys, residuals, snapshots = [list(islice(saved, size)) for size in ctx.group_sizes]
         passes: Passes = ctx.passes.with_length(ctx.steps)
         inputs, unused = passes.inputs(flat), ctx.passes.length - ctx.steps
         if unused:

@@ -144,10 +144,10 @@ class Passes:
             leaf = at if role is Role.Y else self.step.memory.earlier_ys[at]
             sequence, axis = kept.ys[leaf], self.stack_axes[leaf]
         else:
-            sequence, axis = (
-                {Role.X: inputs.xs, Role.NOISE: inputs.noise, Role.RESIDUAL: kept.residuals}[role][at],
-                0,
+            sequences = (
+                inputs.xs if role is Role.X else inputs.noise if role is Role.NOISE else kept.residuals
             )
+            sequence, axis = sequences[at], 0
         sequence = _as(sequence.movedim(axis, 0) if axis else sequence, port)
         if role is not Role.EARLIER_Y:
             return [sequence]
