@@ -7,6 +7,8 @@ from blocksparse import explain, scan
 from blocksparse._native import runtime
 from blocksparse._runtime import instruction_set
 
+from .compare import assert_equals_loop, leaf, python_loop
+
 SETS = runtime.instruction_sets()
 
 
@@ -44,3 +46,52 @@ def test_products_along_both_axes_share_a_loop_with_what_makes_the_matrix():
 
     plan = explain(step, torch.zeros(12, 20), (torch.ones(50, 12), torch.ones(50, 20)))
     assert "mul add dot dot" in str(plan)
+
+
+@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sequences_with_time_innermost_go_in_and_out_of_the_lanes(name, reverse, dtype):
+    def step(h, x):
+        h = 0.5 * h + x
+        return h, h
+
+    xs = torch.randn(19, 301, dtype=dtype)
+    options = {"dim": 1, "out_dim": 1, "reverse": reverse}
+    with instruction_set(name):
+        _, ys = scan(step, xs[:, 0], xs, backend="native", **options)
+    assert torch.equal(ys, python_loop(step, xs[:, 0], xs, **options)[1])
+
+
+def overwritten(h, x):
+    whole = torch.cat([h, x], 1) * 1
+    whole[:, 4:8] = x[:, :4].sin()
+    return torch.cat([whole, h], 1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda h, x: torch.stack([h, x], -1)[..., 1] * h,
+        lambda h, x: torch.cat([h, x], 1)[:, 3:9],
+        lambda h, x: torch.cat([h, x], 1)[:, ::2],
+        lambda h, x: torch.cat([torch.cat([h.flip(1), x], 1), h], 1)[:, :6],
+        lambda h, x: torch.nn.functional.pad(h * x, (7, 1), value=2.0)[:, :6] + h,
+        lambda h, x: torch.nn.functional.pad(h * x, (7, 1))[:, 7:13],
+        lambda h, x: torch.cat([h, x], 1).scatter_add(1, torch.full((4, 2), 7), h[:, :2])[:, 6:],
+        lambda h, x: torch.cat([h, x, h * x, x[:1].expand(4, 6)]).T[:, 12:].T,
+        lambda h, x: overwritten(h, x)[:, 2:8],
+        lambda h, x: torch.complex(h, x).exp().imag,
+    ],
+)
+def test_a_part_of_an_assembled_tensor(read):
+    assert_equals_loop(lambda h, x: (read(h, x).tanh() + 0.1 * h,) * 2, leaf(4, 6), leaf(9, 4, 6))
+
+
+def test_pieces_that_are_only_read_again_are_never_assembled():
+    def step(h, x):
+        pair = torch.stack([h * x, h + x], -1)
+        return pair[..., 0] - pair[..., 1], None
+
+    plan = explain(step, torch.zeros(4, 64), torch.ones(50, 4, 64))
+    assert "mul add sub" in str(plan)

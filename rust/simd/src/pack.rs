@@ -166,10 +166,7 @@ pub fn copy_matrix<T: Real, S: Simd>(simd: S, source: Matrix<'_, T>, mut target:
     }
 }
 
-/// Transposes as many vectors as one has lanes. `row` gives each, and the results are written `to_stride` apart.
-///
-/// Interleaving vector `i` with vector `i + lanes / 2` rotates the bits of an element's (vector, lane) index by
-/// one, so log2(lanes) rounds swap the two.
+/// [`transposed`], with the results written `to_stride` apart.
 #[inline(always)]
 pub fn transpose_square<T: Real, S: Simd>(
     simd: S,
@@ -177,6 +174,20 @@ pub fn transpose_square<T: Real, S: Simd>(
     to: &mut [T],
     to_stride: usize,
 ) {
+    for (index, &vector) in transposed::<T, S>(simd, row)[..lanes::<T, S>()].iter().enumerate() {
+        store::<T, S>(vector, &mut to[index * to_stride..]);
+    }
+}
+
+/// Transposes as many vectors as one has lanes. `row` gives each.
+///
+/// Interleaving vector `i` with vector `i + lanes / 2` rotates the bits of an element's (vector, lane) index by
+/// one, so log2(lanes) rounds swap the two.
+#[inline(always)]
+pub fn transposed<T: Real, S: Simd>(
+    simd: S,
+    row: impl Fn(usize) -> Vector<T, S>,
+) -> [Vector<T, S>; MAX_LANES] {
     let lanes = lanes::<T, S>();
     let mut vectors = [splat(simd, T::ZERO); MAX_LANES];
     for (index, vector) in vectors[..lanes].iter_mut().enumerate() {
@@ -189,7 +200,5 @@ pub fn transpose_square<T: Real, S: Simd>(
                 before[index].interleave(before[index + lanes / 2]);
         }
     }
-    for (index, &vector) in vectors[..lanes].iter().enumerate() {
-        store::<T, S>(vector, &mut to[index * to_stride..]);
-    }
+    vectors
 }

@@ -2,6 +2,7 @@
 
 mod lines;
 mod transfer;
+mod transpose;
 
 use blocksparse_simd::{Executor, ScopedThreads};
 use bytemuck::Pod;

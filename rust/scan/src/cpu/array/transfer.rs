@@ -2,7 +2,10 @@
 
 use std::marker::PhantomData;
 
+use blocksparse_simd::Real;
+
 use super::lines::Hints;
+use super::transpose::Crossing;
 use crate::ir::DType;
 use crate::ir::access::{Axis, Few, reach};
 
@@ -30,7 +33,7 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
 }
 
 /// One loop of a copy: its extent, and its strides in the source and in the target.
-type Loop = (usize, isize, isize);
+pub type Loop = (usize, isize, isize);
 
 /// A strided copy of one step's elements, which can be repeated over steps.
 #[derive(Clone, Debug)]
@@ -78,13 +81,17 @@ impl Transfer {
             let (low, high) = ((start + low) as i128 + last.min(0), (start + high) as i128 + last.max(0));
             assert!(low >= 0 && high < (bytes / self.element) as i128, "a copy leaves its array");
         }
+        assert!(
+            (source.as_ptr().addr() | target.start.addr()).is_multiple_of(self.element),
+            "an array is misaligned"
+        );
         let over_steps = (steps, from.1, to.1);
         let hints = match self.inward {
             true => Hints::inward(from.1.wrapping_mul((steps * self.element) as isize)),
             false => Hints::outward(target.len),
         };
-        // SAFETY: every element of both sides was just found to lie within its memory. The source is borrowed shared
-        // and the target was borrowed exclusively, so they do not overlap.
+        // SAFETY: every element of both sides was just found to be aligned and within its memory. The source is
+        // borrowed shared and the target was borrowed exclusively, so they do not overlap. Integers are moved as floats.
         unsafe {
             let (source, target) = (source.as_ptr(), target.start);
             match self.element {
@@ -92,15 +99,15 @@ impl Transfer {
                     over_steps,
                     &self.loops,
                     hints,
-                    source.cast::<[u8; 4]>().offset(from.0),
-                    target.cast::<[u8; 4]>().offset(to.0),
+                    source.cast::<f32>().offset(from.0),
+                    target.cast::<f32>().offset(to.0),
                 ),
                 _ => copy(
                     over_steps,
                     &self.loops,
                     hints,
-                    source.cast::<[u8; 8]>().offset(from.0),
-                    target.cast::<[u8; 8]>().offset(to.0),
+                    source.cast::<f64>().offset(from.0),
+                    target.cast::<f64>().offset(to.0),
                 ),
             }
         }
@@ -112,7 +119,7 @@ impl Transfer {
 /// Every element that the loops reach must be valid to read from `source`, and to write to `target`, and the hints
 /// must be finished afterwards.
 #[allow(unsafe_code)]
-unsafe fn copy<T: Copy>(
+unsafe fn copy<T: Real>(
     (extent, from, to): Loop,
     inner: &[Loop],
     hints: Hints,
@@ -124,6 +131,11 @@ unsafe fn copy<T: Copy>(
     let is_transposed = |outer: isize, inner: isize| outer.abs() == 1 && inner.abs() >= 256;
     // SAFETY: each branch touches exactly the elements that the loops reach.
     unsafe {
+        if let [last] = *inner
+            && let Some(crossing) = Crossing::find::<T>((extent, from, to), last)
+        {
+            return crossing.copy(source, target);
+        }
         match *inner {
             [] if (from, to) == (1, 1) => target.copy_from_nonoverlapping(source, extent),
             // The real or the imaginary parts of complex numbers. With a fixed stride the loop is vectorised.
