@@ -124,6 +124,18 @@ def test_a_bug_in_lowering_is_an_error_here_and_the_loop_for_users(wrong_formula
         assert_equals_loop(sine, leaf(5), leaf(300, 5), backend="auto")
 
 
+def test_a_bug_in_planning_the_backward_is_treated_as_one_in_lowering(monkeypatch):
+    def step(h, x):
+        return (h * x).cos().cos(), h
+
+    monkeypatch.setattr("blocksparse._scan.compiled.plan_memory", None)
+    with pytest.raises(Defect):
+        scan(step, leaf(7), leaf(300, 7))
+    monkeypatch.delenv("BLOCKSPARSE_STRICT")
+    with pytest.warns(FallbackWarning, match="internal error"):
+        scan(step, leaf(7), leaf(300, 7))
+
+
 def test_the_benchmark_steps_are_compiled(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benches")
     import scan_workloads

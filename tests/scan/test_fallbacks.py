@@ -162,6 +162,51 @@ def test_a_draw_is_seen_while_numpy_holds_a_spare_normal_number(function, earlie
         scan(through(function)(), leaf(3), leaf(20, 3), backend="native")
 
 
+def test_a_draw_is_seen_after_numpy_is_given_another_bit_generator():
+    scan(through(torch.sin)(), leaf(3), leaf(20, 3), backend="native")
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.MT19937(1))
+    try:
+        with pytest.raises(UnsupportedError, match="random numbers"):
+            scan(through(lambda x: x * (np.random.rand() < 2))(), leaf(3), leaf(20, 3), backend="native")
+    finally:
+        np.random.set_bit_generator(before)
+
+
+def with_gradient(change):
+    class Changed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return change(gradient)
+
+    return Changed.apply
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        with_gradient(torch.t),
+        with_gradient(torch.flatten),
+        with_gradient(lambda gradient: gradient[:1]),
+        with_gradient(lambda gradient: 1j * gradient),
+        lambda x: torch.zeros_like(x).scatter_add(1, torch.zeros(2, 1, dtype=torch.int64), x),
+    ],
+)
+def test_a_gradient_that_autograd_rejects_is_rejected(function):
+    step, init, xs = through(function)(), leaf(2, 3), leaf(100, 2, 3)
+    with pytest.raises(RuntimeError) as expected:
+        python_loop(step, init, xs)[1].sum().backward()
+    with pytest.warns(FallbackWarning, match="gradient of shape"):
+        _, ys = scan(step, init, xs)
+    with pytest.raises(RuntimeError) as actual:
+        ys.sum().backward()
+    assert str(actual.value) == str(expected.value)
+
+
 def counting(use):
     def make_step():
         # The search for Python state cannot see into this.

@@ -10,6 +10,7 @@ import torch
 
 from .capture.trace import Trace
 from .capture.trace_json import trace_from_json, trace_to_json
+from .errors import bugs_as_defects
 from .lower.dtypes import STORED_AS
 from .lower.graph import Shape
 from .lower.memory_plan import MemoryPlan, plan_memory
@@ -184,6 +185,7 @@ class Phase(NamedTuple):
 class CompiledStep:
     """`checkpoint` is the distance between kept carries, and `stop` the carry that says whether any row goes on."""
 
+    @bugs_as_defects()
     def __init__(self, trace: Trace, checkpoint: int | None = None, stop: int | None = None) -> None:
         self.trace, self._options = trace, {"checkpoint": checkpoint, "stop": stop}
         self.lowered = step = LoweredStep(trace)
@@ -232,6 +234,7 @@ class CompiledStep:
                 phases = self._backwards[with_cotangent] = self._phases(with_cotangent)
         return phases
 
+    @bugs_as_defects()
     def _phases(self, with_cotangent: frozenset[int]) -> list[Phase]:
         step = self.lowered
         every_carry = frozenset(range(len(step.carries)))

@@ -1,7 +1,8 @@
 """What can go wrong in a scan."""
 
 import linecache
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 # A file and a line in it.
 Line = tuple[str, int]
@@ -37,6 +38,16 @@ class Fault(Declined):
 
 class Defect(Declined):
     """A bug of ours. Users get the plain loop; with BLOCKSPARSE_STRICT set, as in the tests, it is an error."""
+
+
+@contextmanager
+def bugs_as_defects() -> Iterator[None]:
+    try:
+        yield
+    except (Declined, MemoryError):
+        raise
+    except Exception as error:
+        raise Defect(f"internal error ({error!r})") from error
 
 
 def describe_line(line: Line) -> str:

@@ -32,6 +32,17 @@ def _call(node: Any, placeholders: list[Tensor | None]) -> list[Tensor | None]:
         raise Declined(f"{node.name()} fails: {error}") from error
 
 
+def _check_gradient(node: Any, gradient: Tensor, like: Tensor) -> None:
+    """Autograd's own check, which it makes only when the backward is run."""
+    extents = zip(like.shape[::-1], gradient.shape[::-1], strict=False)
+    fits = like.ndim <= gradient.ndim and all(wanted in (1, given) for wanted, given in extents)
+    if not fits or not (gradient.is_floating_point() or gradient.is_complex() == like.is_complex()):
+        raise Declined(
+            f"{node.name()} gives a {gradient.dtype} gradient of shape {tuple(gradient.shape)} "
+            f"for a {like.dtype} tensor of shape {tuple(like.shape)}"
+        )
+
+
 def record_backward(
     recorder: StepRecorder,
     nodes: list[Any],
@@ -74,6 +85,8 @@ def record_backward(
                 for gradient, edge in zip(returned, own, strict=True)
                 if gradient is not None and (destination := destinations[edge]) is not None
             )
+            for gradient, destination in gradients:
+                _check_gradient(node, recorder.tensor(gradient), recorder.tensor(destination))
             node_calls.append(
                 NodeCall(tuple(filter(None, slots)), range(start, len(recorder.calls)), gradients)
             )

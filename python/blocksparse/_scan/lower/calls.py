@@ -11,7 +11,7 @@ from .. import torch_private as private
 from ..capture.operators import Rules, aten, facts_of, written_slots
 from ..capture.recorder import Recorder
 from ..capture.trace import Number, OperatorCall, Slot, TensorType, as_results, decode
-from ..errors import Declined, Defect
+from ..errors import Declined, bugs_as_defects
 from ..torch_private import Operator
 from . import ops
 from .contents import Complex, Contents, from_planes, plane_count, planes_of
@@ -85,13 +85,10 @@ class Lowering:
         for position in positions:
             call = self.calls[position]
             try:
-                self.lower_call(position, call)
-            except MemoryError:
-                raise
+                with bugs_as_defects():
+                    self.lower_call(position, call)
             except Declined as refusal:
                 raise type(refusal)(f"{call.operator}: {refusal}", position) from refusal
-            except Exception as error:
-                raise Defect(f"{call.operator}: internal error ({error!r})", position) from error
 
     def lower_call(self, position: int, call: OperatorCall) -> None:
         if call.operator is aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
