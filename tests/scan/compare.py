@@ -1,12 +1,15 @@
 """The oracle: a Python loop that shares no code with the package."""
 
+import random
 from dataclasses import is_dataclass
 from functools import partial
 
+import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from blocksparse import scan
+from blocksparse import FallbackWarning, UnsupportedError, scan
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -105,6 +108,29 @@ def assert_leaves_the_same(make, run=native, tolerance=None, oracle=python_loop,
     assert_same(actual, expected, tolerance)
     assert torch.equal(next_draw, draw)
     assert_same(got, wanted, tolerance)
+
+
+def seed_everything():
+    torch.manual_seed(3)
+    random.seed(1)
+    np.random.seed(1)
+
+
+def assert_falls_back(make_step, cause, xs=None):
+    """`make_step` gives a step with fresh state. The results must equal the loop's, with one warning."""
+    xs = leaf(100, 3) if xs is None else xs
+    init = torch.ones(3, dtype=xs.dtype)
+    seed_everything()
+    expected = python_loop(make_step(), init, xs)
+    expected_gradients = gradients(expected, [xs])
+    seed_everything()
+    with pytest.warns(FallbackWarning, match=cause) as caught:
+        actual = scan(make_step(), init, xs)
+    assert [each.filename for each in caught if each.category is FallbackWarning] == [__file__]
+    assert_same(actual, expected)
+    assert_same(gradients(actual, [xs]), expected_gradients)
+    with pytest.raises(UnsupportedError, match=cause):
+        scan(make_step(), init, xs, backend="native")
 
 
 def leaf(*shape, dtype=torch.float64, scale=1.0):

@@ -2,6 +2,8 @@
 
 import ctypes
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,30 +12,7 @@ import torch
 from blocksparse import FallbackWarning, UnsupportedError, scan
 from blocksparse._scan import native, prepare
 
-from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
-
-
-def seed_everything():
-    torch.manual_seed(3)
-    random.seed(1)
-    np.random.seed(1)
-
-
-def assert_falls_back(make_step, cause, xs=None):
-    """`make_step` gives a step with fresh state. The results must equal the loop's, with one warning."""
-    xs = leaf(100, 3) if xs is None else xs
-    init = torch.ones(3, dtype=xs.dtype)
-    seed_everything()
-    expected = python_loop(make_step(), init, xs)
-    expected_gradients = gradients(expected, [xs])
-    seed_everything()
-    with pytest.warns(FallbackWarning, match=cause) as caught:
-        actual = scan(make_step(), init, xs)
-    assert [each.filename for each in caught if each.category is FallbackWarning] == [__file__]
-    assert_same(actual, expected)
-    assert_same(gradients(actual, [xs]), expected_gradients)
-    with pytest.raises(UnsupportedError, match=cause):
-        scan(make_step(), init, xs, backend="native")
+from .compare import assert_equals_loop, assert_falls_back, assert_same, leaf, python_loop
 
 
 def through(function):
@@ -173,6 +152,15 @@ def test_a_draw_is_seen_after_numpy_is_given_another_bit_generator():
         np.random.set_bit_generator(before)
 
 
+def test_a_draw_is_seen_in_the_step_that_loads_numpys_random_numbers():
+    program = """
+import numpy as np, torch, blocksparse
+step = lambda h, x: (h + x * (np.random.rand() < 2),) * 2
+print(blocksparse.explain(step, torch.zeros(3), torch.ones(50, 3)).reason)
+"""
+    assert "random numbers" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
 def with_gradient(change):
     class Changed(torch.autograd.Function):
         @staticmethod
@@ -205,6 +193,23 @@ def test_a_gradient_that_autograd_rejects_is_rejected(function):
     with pytest.raises(RuntimeError) as actual:
         ys.sum().backward()
     assert str(actual.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("gradients_of", [lambda g: (g, None, g), lambda g: (g, g), lambda g: (1.0, None)])
+def test_gradients_that_do_not_match_the_inputs_are_rejected(gradients_of):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradients_of(gradient)
+
+    with pytest.warns(FallbackWarning, match="ScaledBackward returned"):
+        _, ys = scan(through(lambda x: Scaled.apply(x, 2.0))(), leaf(3), leaf(100, 3))
+    with pytest.raises((RuntimeError, TypeError)):
+        ys.sum().backward()
 
 
 def counting(use):

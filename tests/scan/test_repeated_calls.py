@@ -157,3 +157,44 @@ def test_numbers_that_only_the_backward_uses_follow_those_of_the_forward():
         assert_equals_loop(
             step_through(lambda x, slope=slope: F.leaky_relu(x, slope) / slope), leaf(3), leaf(20, 3)
         )
+
+
+class Reversed(torch.autograd.Function):
+    """Its forward runs no operator."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class ReversedSine(Reversed):
+    @staticmethod
+    @torch.enable_grad()
+    def forward(ctx, x):
+        return x.sin()
+
+
+def with_rounded_residuals(x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda saved: saved):
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        (lambda x: x * 2, lambda x: (x * 2).detach_()),
+        (lambda x: x.view_as(x), Reversed.apply),
+        (torch.sin, ReversedSine.apply),
+        (torch.sin, with_rounded_residuals),
+    ],
+    ids=["detach_", "a Function without operators", "a Function with gradients on", "saved tensor hooks"],
+)
+def test_the_same_operators_with_another_backward(functions):
+    init, xs = leaf(3), leaf(20, 3)
+    for which in (0, 0, 1, 1, 0):
+        step = step_through(lambda x, function=functions[which]: function(x) * x)
+        assert_same(*(gradients(run(step, init, xs), [init, xs]) for run in (native, python_loop)))

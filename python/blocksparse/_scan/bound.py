@@ -69,9 +69,9 @@ def _put(bound: Bound, values: Leaves) -> None:
 
 
 def _check_inputs_stay(bound: Bound, problem: Problem) -> None:
-    changed = {private.storage_id(homes[0].tensor) for homes in bound.homes if isinstance(homes[0], InPlace)}
+    changed = [homes[0].tensor for homes in bound.homes if isinstance(homes[0], InPlace)]
     read = [*problem.xs, *(each for each in problem.args if any(each is other for other in bound.captured))]
-    if changed and not changed.isdisjoint(map(private.storage_id, read)):
+    if any(private.share_memory(each, other) for each in changed for other in read):
         raise Declined("the step changes a tensor that shares its memory with xs or an argument")
 
 

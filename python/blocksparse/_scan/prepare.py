@@ -40,6 +40,8 @@ class Bound(NamedTuple):
     lines: Mapping[int, Line]
     # The carries for which the step has a gradient.
     needs_grad: list[bool]
+    # Whether what it computes may depend on the order of its arguments' axes in memory.
+    follows_layouts: bool
     # Whether its first recording is all that a later call will need.
     is_known: bool
     # How many of Python's objects a recording searches and compares.
@@ -68,7 +70,7 @@ def _options(problem: Problem, has_backward: bool) -> tuple[int | None, int | No
 
 def _compiled(recording: Recording, problem: Problem) -> CompiledStep:
     options = _options(problem, bool(recording.backward.seeds))
-    key = recording.key(), options
+    key = recording.key(), recording.has_own_derivatives(), options
     found = cache.get(key)
     if found is None:
         try:
@@ -89,12 +91,14 @@ def _first_key(first: Recording, probe: Probe) -> Hashable:
         any(first.changes)
         or first.recorder.obstacle
         or not (first.has_whole_start and probe.draws_plainly(first))
+        # The backward runs such hooks, and they may read anything.
+        or probe.mentions("saved_tensors_hooks")
     ):
         return None
     problem = probe.loop.problem
     needs_grad = first.carries_need_grad() + [leaf.requires_grad for leaf in first.x + first.captured()]
     setting = tuple(needs_grad), torch.is_grad_enabled(), _options(problem, True)
-    return problem.identity, first.key(), setting
+    return problem.identity, first.key(), first.graph_key(), setting
 
 
 def _stands_for_all(first: Recording, capture: Capture) -> bool:
@@ -121,6 +125,7 @@ def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, i
         generator_states=capture.generator_states,
         lines=typical.recorder.lines,
         needs_grad=typical.carries_need_grad(),
+        follows_layouts=bool(typical.recorder.draws) or typical.recorder.follows_layouts,
         is_known=is_known,
         watched=len(probe.snapshot.holders),
     )

@@ -69,7 +69,7 @@ class _Entry(NamedTuple):
     fixed: Leaves
     layouts: list[Hashable]
     hidden_kinds: list[Hashable]
-    # Of the carries and of a slice, if the step draws random numbers.
+    # Of the carries and of a slice, if the step follows their layouts.
     orders: list[list[int]]
     places: set[Hashable]
     y: Nesting | None
@@ -202,7 +202,7 @@ class Recordings(Unwatched):
             fixed=fixed,
             layouts=_layouts(fixed),
             hidden_kinds=_hidden_kinds([homes[0].get() for homes in bound.homes]),
-            orders=_orders(bound.carries, problem) if bound.constants.generators else [],
+            orders=_orders(bound.carries, problem) if bound.follows_layouts else [],
             places={home.identity for homes in bound.homes for home in homes},
             y=problem.user_step.y,
             roots=problem.roots,

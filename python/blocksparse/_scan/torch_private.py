@@ -241,6 +241,15 @@ def storage_id(tensor: Tensor) -> int:
     return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Tensors that were made from one NumPy array may do so with different storages."""
+    if not (is_plain(first) and is_plain(second)):
+        return False
+    ours, theirs = first.untyped_storage(), second.untyped_storage()
+    offset = theirs.data_ptr() - ours.data_ptr()
+    return storage_id(first) == storage_id(second) or -theirs.nbytes() < offset < ours.nbytes()
+
+
 def direct_call(operator: Operator) -> Callable[..., Any]:
     return operator._op  # type: ignore[no-any-return]
 

@@ -101,9 +101,16 @@ def call_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | No
         ]
         returned, wanted = node.apply(*given), node.needs_input_grad
     returned = returned if isinstance(returned, tuple) else (returned,)
-    if len(returned) < len(wanted):
+    if len(returned) < len(wanted) or any(each is not None for each in returned[len(wanted) :]):
         raise RuntimeError(f"{node.name()} returned {len(returned)} gradients for {len(wanted)} inputs")
-    return [gradient for gradient, is_wanted in zip(returned, wanted, strict=False) if is_wanted]
+    gradients = [gradient for gradient, is_wanted in zip(returned, wanted, strict=False) if is_wanted]
+    if not all(each is None or isinstance(each, Tensor) for each in gradients):
+        raise TypeError(f"{node.name()} returned a gradient that is no tensor")
+    # A node has an edge for each input that is a tensor.
+    unwanted = sum(each is not None for each in returned) - sum(each is not None for each in gradients)
+    if unwanted > len(node.next_functions) - len(gradients):
+        raise RuntimeError(f"{node.name()} returned a gradient for an input that is no tensor")
+    return gradients
 
 
 def local_gradients(

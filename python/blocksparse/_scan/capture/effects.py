@@ -11,7 +11,7 @@ from ..torch_private import Operator
 from .autograd_graph import edge_of
 from .operators import Rules
 from .recorder import Recorder
-from .trace import OperatorCall, Slot, Stream
+from .trace import OperatorCall, Slot, Stream, slot_at
 
 
 class DrawSeen(NamedTuple):
@@ -31,6 +31,9 @@ class Overwritten(NamedTuple):
     # Where its gradient went, if it needed one.
     edge: Hashable
     version: int
+
+    def was_counted(self) -> bool:
+        return private.version(self.tensor) != self.version
 
 
 def overwrite(tensor: Tensor, value: Tensor, counts_change: bool) -> None:
@@ -62,13 +65,23 @@ class StepRecorder(Recorder):
     """Allows what a forward step may do, and notes what it takes to repeat or undo it."""
 
     def __init__(
-        self, inputs: list[Tensor], rules: Callable[[Operator], Rules], foreseen: Sequence[Tensor]
+        self,
+        inputs: list[Tensor],
+        rules: Callable[[Operator], Rules],
+        foreseen: Sequence[Tensor],
+        carry_count: int,
     ) -> None:
         super().__init__(inputs, rules)
         self.draws: list[DrawSeen] = []
         self.overwritten: dict[Slot, Overwritten] = {}
         self.allows_effects = True
         self.runs_autograd = False
+        self.graph_edits: list[Hashable] = []
+        # The step must not modify its arguments, but `.data` and `detach_()` move no version and so get through.
+        self.written_carries: set[Slot] = set()
+        self.detached_carries: set[Slot] = set()
+        self._carry_count = carry_count
+        self.outsiders += map(slot_at, range(len(inputs)))
         self.device = inputs[0].device if inputs else torch.device("cpu")
         # Autograd is off where operators are seen, so a copy that keeps its history must be made beforehand.
         self._copies = {id(tensor): tensor.clone() for tensor in foreseen}
@@ -87,7 +100,17 @@ class StepRecorder(Recorder):
         self.draws.append(DrawSeen(stream, before, generator.get_state()))
         return returned
 
+    def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
+        slot = self.slot(tensor)
+        if name == "detach_" and slot.index < self._carry_count:
+            self.detached_carries.add(slot)
+        elif name == "detach_" and slot in self.outsiders:
+            self.object_to("detach_() changes a tensor that outlives the step")
+        self.graph_edits.append((len(self.calls), name, slot, repr(settings)))
+
     def on_outside_write(self, operator: Operator, owners: list[Slot]) -> None:
+        if self.allows_effects and owners[0].index < self._carry_count:
+            return self.written_carries.add(owners[0])
         if not self.allows_effects or owners[0] not in self.captured:
             super().on_outside_write(operator, owners)
         for slot in owners:
@@ -103,11 +126,11 @@ class StepRecorder(Recorder):
         return [states.get(index, each.get_state()) for index, each in enumerate(self.generators)]
 
     def undo(self, spared: Sequence[Slot] = ()) -> None:
-        for slot, (tensor, value, edge, version) in self.overwritten.items():
+        for slot, before in self.overwritten.items():
             if slot in spared:
                 continue
-            if edge is None or value.requires_grad:
-                overwrite(tensor, value, private.version(tensor) != version)
+            if before.edge is None or before.value.requires_grad:
+                overwrite(before.tensor, before.value, before.was_counted())
             else:
-                tensor.data.copy_(value)
+                before.tensor.data.copy_(before.value)
         set_states(self.generators, self.first_states())

@@ -53,8 +53,15 @@ _FROM_LISTS = {
     Tensor.__setitem__,
 }
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_GRAPH_EDITS = {Tensor.detach_, torch.detach_, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_RESHAPES = {
+    *(getattr(Tensor, name) for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous")),
+    *(torch.reshape, torch.flatten, torch.ravel),
+}
 _OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad, torch.lstm}
-_WATCHED = frozenset((*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_OTHERS))
+_WATCHED = frozenset(
+    (*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_GRAPH_EDITS, *_RESHAPES, *_OTHERS)
+)
 
 
 def _lists_tensor(argument: Any) -> bool:
@@ -94,6 +101,10 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if func in _CAUSES:
             recorder.object_to(_CAUSES[func])
+        elif func in _RESHAPES:
+            recorder.reshapes = True
+        elif func in _GRAPH_EDITS and args:
+            recorder.on_graph_edit(func.__name__, args[0], (*args[1:], kwargs))
         elif func in _READS:
             return self._read(func, args)
         elif func in _PRINTS:

@@ -1,5 +1,6 @@
 """Records the first steps of a scan, and finds the one from which on all steps are alike."""
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ..problem import Problem
 from ..step import FlatStep, memory_orders
 from ..torch_private import Operator
 from ..trees import Leaves
+from .backward_memory import check_backward_memory
 from .effects import states_of
 from .operators import Rules
 from .reach import Search
@@ -76,9 +78,13 @@ class Probe:
 
     def watch(self, step: FlatStep, inputs: tuple[Leaves, Leaves, Leaves]) -> Recording:
         """Run a step that counts."""
+        modules = len(sys.modules)
         recording, is_current = self._record(step, inputs)
         self._recordings.append(recording)
-        if not is_current:
+        # What a step imports brings more within its reach. NumPy loads its random numbers at their first use.
+        if len(sys.modules) != modules:
+            self.snapshot = Snapshot.around(self._roots)
+        elif not is_current:
             self.snapshot = self.snapshot.after_swaps() or Snapshot.around(self._roots)
         return recording
 
@@ -123,6 +129,10 @@ class Probe:
             each.slot in last.recorder.overwritten and each.next is not each.slot for each in last.hidden
         )
 
+    def mentions(self, name: str) -> bool:
+        """Whether any code that the step can reach does."""
+        return self.snapshot.search is None or name in self.snapshot.search.names
+
     def next_step(self) -> Recording:
         loop = self.loop
         recording = self.watch(loop.problem.step, (loop.carry, loop.next_slice(), loop.problem.args))
@@ -132,7 +142,8 @@ class Probe:
     def _rehearse(self, like: Recording, needs_grad: list[bool]) -> Recording:
         """That step again, with these carries needing gradients. It does not count, and is undone."""
         carry = [
-            leaf.detach().requires_grad_(flag) for leaf, flag in zip(like.carry, needs_grad, strict=False)
+            leaf.detach().clone().requires_grad_(flag)
+            for leaf, flag in zip(like.carry, needs_grad, strict=False)
         ]
         before, pairs = self.snapshot, zip(like.hidden, needs_grad[len(carry) :], strict=True)
         replaced = [
@@ -212,7 +223,7 @@ class Probe:
                 or earlier.carries_need_grad() != later.carries_need_grad()
                 or memory_orders(earlier.starts()) != memory_orders(later.starts())
             )
-            if is_rehearsal and may_be_set_up:
+            if is_rehearsal and (may_be_set_up or earlier.recorder.follows_layouts):
                 return None
             if is_rehearsal or not may_settle or start + 2 == _MOST_RECORDED_STEPS:
                 raise Declined(f"the first steps {difference}")
@@ -250,6 +261,7 @@ class Probe:
                 )
         if any(recording.results_need_grad()):
             self._record_backward(recording)
+            check_backward_memory(recording)
         return recording
 
     def _record_backward(self, recording: Recording) -> None:

@@ -90,8 +90,11 @@ class Recorder(Tape, DispatchMode):
         self.index_of_node: dict[int, Slot] = {}
         self.pending_index: Slot | None = None
         # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
-        self._outsiders: list[Slot] = []
+        self.outsiders: list[Slot] = []
         self._owners: dict[int, list[Slot]] = {}
+        self._looked_up = 0
+        # Whether the step calls a function that gives a view or a copy as the strides fall, and writes to any tensor.
+        self.reshapes = self._writes = False
         self._rules = rules
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         for tensor in inputs:
@@ -100,6 +103,11 @@ class Recorder(Tape, DispatchMode):
     @property
     def constants(self) -> Constants:
         return Constants(self.numbers, self.fresh_values, self.generators)
+
+    @property
+    def follows_layouts(self) -> bool:
+        """Whether other strides might make a write reach other tensors."""
+        return self.reshapes and self._writes
 
     def object_to(self, cause: str) -> None:
         if self.obstacle is None:
@@ -118,6 +126,9 @@ class Recorder(Tape, DispatchMode):
     def on_draw(self, call: OperatorCall, run: Callable[[], Any]) -> Any:
         self.object_to(f"{call.operator} draws random numbers")
         return run()
+
+    def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
+        """A tensor is about to be cut from the autograd graph, or joined to it, which no operator shows."""
 
     def on_outside_write(self, operator: Operator, owners: list[Slot]) -> None:
         self.object_to(f"{operator} changes a tensor that outlives the step")
@@ -161,7 +172,7 @@ class Recorder(Tape, DispatchMode):
         if id(tensor) not in self._detached:
             slot = self.add(tensor)
             self.captured.append(slot)
-            self._outsiders.append(slot)
+            self.outsiders.append(slot)
             return slot
         source = self.slot(self._detached[id(tensor)][1])
         slot = self.add(tensor)
@@ -170,14 +181,14 @@ class Recorder(Tape, DispatchMode):
 
     def protect_all(self) -> None:
         """From now on, only tensors that are yet to be made count as the step's own."""
-        self._outsiders = list(map(slot_at, range(len(self.tensors))))
+        self.outsiders, self._looked_up = list(map(slot_at, range(len(self.tensors)))), 0
 
     def owners(self, tensor: Tensor) -> list[Slot]:
         """The tensors from outside the step that share their memory with this one."""
-        for slot in self._outsiders:
+        for slot in self.outsiders[self._looked_up :]:
             if private.is_plain(self.tensor(slot)):
                 self._owners.setdefault(private.storage_id(self.tensor(slot)), []).append(slot)
-        self._outsiders.clear()
+        self._looked_up = len(self.outsiders)
         return self._owners.get(private.storage_id(tensor), [])
 
     @private.never_compiled
@@ -231,10 +242,11 @@ class Recorder(Tape, DispatchMode):
         slot = self.add_fresh(tensor)
         # A tensor made from a NumPy array shares its memory, which it cannot resize.
         if not tensor.untyped_storage().resizable():
-            self._outsiders.append(slot)
+            self.outsiders.append(slot)
         return tensor
 
     def _check_writes(self, call: OperatorCall) -> None:
+        self._writes = True
         for target in [self.tensors[slot.index] for slot in written_slots(call)]:
             if not private.is_plain(target):
                 self.object_to(f"{call.operator} changes a tensor that is not a plain dense one")

@@ -96,22 +96,38 @@ class Recording:
     ) -> None:
         self.given, x, args = inputs
         self.carry, self.x = private_copies(self.given), private_copies(x)
-        self.recorder = recorder = StepRecorder(self.carry + self.x, rules, foreseen)
+        self.recorder = recorder = StepRecorder(self.carry + self.x, rules, foreseen, len(self.carry))
         self._given_edges = list(map(_edge, self.carry + self.x))
         self._first_node = private.next_node_number()
         originals = {} if is_first else dict(zip(map(id, self.carry), self.given, strict=True))
+        for copy in self.carry if originals else ():
+            vars(copy).update(vars(originals[id(copy)]))
         versions = private.versions(self.given)
         with StepSetting(), recorder, FunctionWatcher(recorder, originals):
             self.new_carry, self.y = step(self.carry, self.x, args)
+        self._node_count = private.next_node_number() - self._first_node
         # The carry may also be one part of a tensor that the step writes to elsewhere.
         self._shares_start = private.versions(self.given) != versions
         if self._shares_start and not all(map(_same_values, self.given, self.carry)):
             raise ScanError(
                 "the step modified its carry in place, by another name; write a = a + b for a += b"
             )
+        if originals:
+            self._pass_edits_back()
         self.hidden: list[HiddenCarry] = []
         self.changes = Changes([], [])
         self.backward = Backward()
+
+    def _pass_edits_back(self) -> None:
+        """In the loop, what the step did to its copies happens to the results of the step before."""
+        written, detached = self.recorder.written_carries, self.recorder.detached_carries
+        originals, self.given = self.given, list(self.given)
+        for slot in written | detached:
+            self.given[slot.index] = originals[slot.index].clone()
+        for slot in written:
+            originals[slot.index].data.copy_(self.carry[slot.index].data)
+        for slot in detached:
+            originals[slot.index].detach_()
 
     def close(self, changes: Changes) -> None:
         """Take in what the step changed among Python's objects."""
@@ -119,8 +135,18 @@ class Recording:
         own = list(map(recorder.slot, self.new_carry + self.y))
         if changes.swaps or recorder.overwritten:
             self._find_hidden_carries(own)
+        for tensor in self.new_carry + [swap.new for swap in changes.swaps]:
+            if vars(tensor) and recorder.slot(tensor) not in recorder.captured:
+                self._refuse(
+                    f"the step sets `{next(iter(vars(tensor)))}` on a tensor that it leaves for the next"
+                )
         count = len(self.carry)
         self.outputs = (*own[:count], *(each.next for each in self.hidden), *own[count:])
+        for slot in recorder.written_carries | recorder.detached_carries:
+            if self._is_shared(slot):
+                self._refuse(
+                    "the step changes its carry in place, and keeps or returns that tensor elsewhere too"
+                )
         # Taken now, since a later step may change a tensor in place, and with it its history.
         self._output_edges = list(map(_edge, self.results()))
         self.forward_calls, self.forward_captures = len(recorder.calls), len(recorder.captured)
@@ -128,6 +154,15 @@ class Recording:
 
     def _refuse(self, cause: str) -> None:
         self.recorder.obstacle = self.recorder.obstacle or cause
+
+    def _is_shared(self, carry: Slot) -> bool:
+        """Whether the next step's change to this carry would reach anything else."""
+        recorder, following = self.recorder, self.new_carry[carry.index]
+        others = [slot for at, slot in enumerate(self.outputs) if at != carry.index]
+        others += [slot for slot in recorder.outsiders if slot is not carry]
+        if carry in recorder.written_carries:
+            return any(private.share_memory(following, recorder.tensor(slot)) for slot in others)
+        return self.outputs[carry.index] in others
 
     def _find_hidden_carries(self, own: list[Slot]) -> None:
         recorder = self.recorder
@@ -144,19 +179,22 @@ class Recording:
         memories = [
             private.storage_id(each) for each in map(recorder.tensor, results) if private.is_plain(each)
         ]
+        outsiders = list(map(recorder.tensor, recorder.outsiders))
         for slot, before in recorder.overwritten.items():
             # The next step will write to what takes its place, too.
             successor = recorder.tensor(found[slot].next) if slot in found else None
             if (
-                len(recorder.owners(before.tensor)) > 1
+                sum(private.share_memory(before.tensor, each) for each in outsiders) > 1
                 or private.storage_id(before.tensor) in memories
                 or (successor is not None and memories.count(private.storage_id(successor)) > 1)
             ):
                 self._refuse(
                     "the step changes a tensor in place that it also returns, or reads by another view"
                 )
+            if slot in found and found[slot].next in recorder.captured:
+                self._refuse("the step changes a tensor in place, and puts an older one where that was")
             if slot not in found:
-                home = InPlace(before.tensor, private.version(before.tensor) != before.version)
+                home = InPlace(before.tensor, before.was_counted())
                 found[slot] = HiddenCarry([home], slot, slot, before.value, before.edge)
         self.hidden = list(found.values())
 
@@ -226,6 +264,8 @@ class Recording:
             self._draw_orders() != other._draw_orders() or not other._keeps_memory_orders(self)
         ):
             return "draw random numbers for tensors that are laid out differently"
+        if ours.follows_layouts and not other._keeps_memory_orders(self):
+            return "reshape and write to tensors that are laid out differently"
         fresh = zip(ours.fresh_values, theirs.fresh_values, strict=False)
         if len(ours.fresh) != len(theirs.fresh) or not all(_same_values(*pair) for pair in fresh):
             return "make constants of different values"
@@ -278,10 +318,7 @@ class Recording:
         return nodes_between(filter(None, self._output_edges), self._input_edges())
 
     def custom_functions(self) -> list[type]:
-        # A Function's forward runs with gradients off.
-        if not torch.is_grad_enabled() or all(
-            call.grad_enabled for call in self.recorder.calls[: self.forward_calls]
-        ):
+        if not torch.is_grad_enabled():
             return []
         return [each for each in map(private.custom_function, self._nodes) if each is not None]
 
@@ -290,28 +327,9 @@ class Recording:
         with StepSetting():
             self.backward = outside_backward(lambda: record_backward(self.recorder, *arguments))
         self.check()
-        self._check_captures_are_outsiders()
-
-    def _check_captures_are_outsiders(self) -> None:
-        """An unrecorded alias of one of the step's own tensors would be taken for a constant."""
-        recorder = self.recorder
-        late = recorder.captured[self.forward_captures :]
-        if late:
-            early = set(recorder.captured[: self.forward_captures]) - {each.slot for each in self.hidden}
-            made = [slot for call in recorder.calls[: self.forward_calls] for slot in call.results if slot]
-            varying = [
-                *map(slot_at, range(len(self._given_edges))),
-                *made,
-                *(each.slot for each in self.hidden),
-            ]
-            memories = [
-                {private.storage_id(recorder.tensor(s)) for s in group} for group in (varying, early, late)
-            ]
-            if (memories[0] - memories[1]) & memories[2]:
-                raise Declined("the backward uses a tensor of the step by a route that cannot be recorded")
 
     def key(self) -> Hashable:
-        """Equal for two recordings exactly when they have the same trace.
+        """Equal for two recordings exactly when they have the same trace, up to `has_own_derivatives`.
 
         Whatever ambient state decides what an operator does, such as autocast, has by now chosen the operators and
         the dtypes of their results.
@@ -320,7 +338,7 @@ class Recording:
         inputs = self.carry + self.x + list(map(recorder.tensor, recorder.captured)) + recorder.fresh_values
         return (
             _Calls(recorder.calls),
-            (len(self.carry), len(self.x), self.forward_calls, recorder.device, self._has_own_derivatives()),
+            (len(self.carry), len(self.x), self.forward_calls, recorder.device),
             tuple(
                 [(leaf.shape, leaf.stride(), leaf.dtype, leaf.is_conj(), leaf.is_neg()) for leaf in inputs]
             ),
@@ -329,7 +347,11 @@ class Recording:
             self.backward,
         )
 
-    def _has_own_derivatives(self) -> bool:
+    def graph_key(self) -> Hashable:
+        """What decides the autograd graph, besides the operators. A custom Function shows as one more node."""
+        return self._node_count, self.recorder.runs_autograd, *self.recorder.graph_edits
+
+    def has_own_derivatives(self) -> bool:
         return self.recorder.runs_autograd or bool(self.custom_functions())
 
     def trace(self) -> Trace:
@@ -353,5 +375,5 @@ class Recording:
             seeds=self.backward.seeds,
             node_calls=self.backward.node_calls,
             device=recorder.device,
-            has_own_derivatives=self._has_own_derivatives(),
+            has_own_derivatives=self.has_own_derivatives(),
         )
