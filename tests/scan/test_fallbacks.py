@@ -1,6 +1,7 @@
 """Steps that a recording cannot stand for. Each must run as the plain loop, and say why."""
 
 import ctypes
+import mmap
 import random
 import subprocess
 import sys
@@ -12,7 +13,15 @@ import torch
 from blocksparse import FallbackWarning, UnsupportedError, scan
 from blocksparse._scan import native, prepare
 
-from .compare import assert_equals_loop, assert_falls_back, assert_same, leaf, python_loop
+from .compare import (
+    assert_equals_loop,
+    assert_falls_back,
+    assert_same,
+    gradients,
+    leaf,
+    python_loop,
+    seed_everything,
+)
 
 
 def through(function):
@@ -215,11 +224,11 @@ def test_gradients_that_do_not_match_the_inputs_are_rejected(gradients_of):
 def counting(use):
     def make_step():
         # The search for Python state cannot see into this.
-        count = ctypes.c_int(-1)
+        tape = mmap.mmap(-1, 1000)
 
         def step(h, x):
-            count.value += 1
-            return (use(h, x, count.value),) * 2
+            tape.read(1)
+            return (use(h, x, tape.tell() - 1),) * 2
 
         return step
 
@@ -253,6 +262,51 @@ def test_code_that_writes_to_memory_unseen_as_an_extension_may():
         return x + result
 
     assert_falls_back(through(extension), "does not give what torch gave")
+
+
+OWN_GENERATOR = torch.Generator()
+
+
+@torch.library.custom_op("blocksparse_tests::spikes", mutates_args=())
+def spikes(chances: torch.Tensor) -> torch.Tensor:
+    return (torch.rand_like(chances) < chances).to(chances)
+
+
+@torch.library.custom_op("blocksparse_tests::own_noise", mutates_args=())
+def own_noise(like: torch.Tensor) -> torch.Tensor:
+    return torch.randn(like.shape, generator=OWN_GENERATOR, dtype=like.dtype)
+
+
+def test_a_custom_operator_that_draws_without_saying_so():
+    silent_at_first = torch.linspace(-1, 1, 100, dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
+    assert_falls_back(through(lambda x: x + spikes(x.detach())), "lacks the tag", silent_at_first)
+
+
+def test_checkpoint_does_not_run_such_an_operator_again():
+    found, init, xs = [], leaf(3), leaf(20, 3)
+    for options in ({}, {"checkpoint": 5}):
+        seed_everything()
+        result = scan(through(lambda x: x * spikes(x.detach()))(), init, xs, backend="torch", **options)
+        found.append(gradients(result, [xs]))
+    assert_same(*found)
+
+
+def test_a_custom_operator_with_a_generator_of_its_own():
+    zeros = torch.zeros(3, dtype=torch.float64)
+    with pytest.raises(UnsupportedError, match="does not give what torch gave"):
+        scan(through(lambda x: x + own_noise(zeros))(), leaf(3), leaf(20, 3), backend="native")
+
+
+def test_a_packed_sequence_whose_sizes_change():
+    def padded(x):
+        first = (x[0] > 1.5).long()
+        packed = torch.nn.utils.rnn.PackedSequence(
+            torch.cat([x, x[:1] * 2]), torch.stack([2 + first, 2 - first])
+        )
+        return torch.nn.utils.rnn.pad_packed_sequence(packed)[0][1].sum()
+
+    xs = torch.linspace(0, 3, 300, dtype=torch.float64).view(100, 3).requires_grad_()
+    assert_falls_back(through(padded), "not as in its first steps", xs)
 
 
 def test_a_mask_that_selects_nothing_at_first():

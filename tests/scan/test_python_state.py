@@ -1,11 +1,15 @@
 """What a step changes among Python's objects ends as the loop leaves it, or the step runs as the loop and says why."""
 
+import contextvars
+import ctypes
 import itertools
+import queue
 import random
 import sys
 import threading
 import time
 import types
+import warnings
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -143,6 +147,46 @@ def in_order_of_keys(kind):
     return tick
 
 
+def in_context():
+    count = contextvars.ContextVar("count", default=0)
+    return lambda: count.set(count.get() + 1) and count.get()
+
+
+def in_queue():
+    seen = queue.SimpleQueue()
+    return lambda: seen.put(None) or seen.qsize()
+
+
+def in_memory(make):
+    counts = make()
+
+    def tick():
+        counts[0] += 1
+        return counts[0]
+
+    return tick
+
+
+def in_c_number():
+    count = ctypes.c_int()
+    return lambda: setattr(count, "value", count.value + 1) or count.value
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self):
+        self.count += 1
+        return self.count
+
+
+def in_script_module():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit._script.script(Counter())
+
+
 def from_iterator(make):
     def make_tick():
         clock = make()
@@ -151,31 +195,37 @@ def from_iterator(make):
     return make_tick
 
 
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (in_closure, "`count`"),
-        (in_global, "`GLOBAL_COUNT`"),
-        (in_default, "`calls`"),
-        (in_dict, r"`stats\['calls'\]`"),
-        (in_module, "`total`"),
-        (Ticker, r"`tick\.t`"),
-        (lambda: Slotted().tick, r"`self\.t`"),
-        (in_class, r"`Shared\.seen`"),
-        (in_function_attribute, r"`tick\.calls`"),
-        (in_tensor_attribute, r"`weight\.calls`"),
-        (partial(in_array, 1), "`counts`"),
-        (partial(in_array, 200_000), "`counts`"),
-        (in_deque, "`recent`"),
-        (partial(in_order_of_keys, dict), "`turns`"),
-        (partial(in_order_of_keys, OrderedDict), "`turns`"),
-        (from_iterator(lambda: itertools.count(1)), "`clock`"),
-        (from_iterator(lambda: iter(range(1, 200))), "`clock`"),
-        (from_iterator(lambda: (each + 1 for each in range(200))), "`clock`"),
-        (from_iterator(lambda: map(abs, list(range(1, 200)))), "`clock"),
-        (lambda: partial(next, itertools.count(1)), "`tick"),
-    ],
-)
+COUNTS = [
+    (in_closure, "`count`"),
+    (in_global, "`GLOBAL_COUNT`"),
+    (in_default, "`calls`"),
+    (in_dict, r"`stats\['calls'\]`"),
+    (in_module, "`total`"),
+    (Ticker, r"`tick\.t`"),
+    (lambda: Slotted().tick, r"`self\.t`"),
+    (in_class, r"`Shared\.seen`"),
+    (in_function_attribute, r"`tick\.calls`"),
+    (in_tensor_attribute, r"`weight\.calls`"),
+    (partial(in_array, 1), "`counts`"),
+    (partial(in_array, 200_000), "`counts`"),
+    (in_deque, "`recent`"),
+    (in_context, "`count`"),
+    (in_queue, "`seen`"),
+    (partial(in_memory, lambda: memoryview(bytearray(1))), "`counts`"),
+    (partial(in_memory, ctypes.c_int * 1), "`counts`"),
+    (in_c_number, "`count`"),
+    (in_script_module, "`tick"),
+    (partial(in_order_of_keys, dict), "`turns`"),
+    (partial(in_order_of_keys, OrderedDict), "`turns`"),
+    (from_iterator(lambda: itertools.count(1)), "`clock`"),
+    (from_iterator(lambda: iter(range(1, 200))), "`clock`"),
+    (from_iterator(lambda: (each + 1 for each in range(200))), "`clock`"),
+    (from_iterator(lambda: map(abs, list(range(1, 200)))), "`clock"),
+    (lambda: partial(next, itertools.count(1)), "`tick"),
+]
+
+
+@pytest.mark.parametrize(("make", "name"), COUNTS)
 def test_a_count_that_changes_the_step_only_later(make, name):
     tick = make()
     with pytest.warns(FallbackWarning, match=name):
@@ -401,7 +451,7 @@ def test_what_other_threads_do_is_no_obstacle(work):
 
 
 @pytest.mark.parametrize(
-    "make", [Ticker, in_closure, in_global, lambda: random.random, lambda: lambda: np.random.rand()]
+    "make", [*(make for make, _ in COUNTS), lambda: random.random, lambda: lambda: np.random.rand()]
 )
 def test_other_threads_do_not_hide_what_the_step_does(make):
     tick = make()

@@ -148,7 +148,7 @@ def _backward_program(step: LoweredStep, memory: MemoryPlan, gradients: Gradient
 
     replayed: dict[Wire, tuple[int, int]] = {}
     while memory.replay_steps is not None:
-        roots = [*gradients.nodes.values(), *(following for _, following in replayed.values())]
+        roots = [*gradients.results, *(following for _, following in replayed.values())]
         needed = graph.ancestors(roots, set(memory.residuals))
         pairs = _numbered(Role.CARRY, zip(step.carries, step.next_carries, strict=True))
         if replayed == (replayed := {wire: pair for wire, pair in pairs.items() if pair[0] in needed}):
@@ -167,7 +167,8 @@ def _backward_program(step: LoweredStep, memory: MemoryPlan, gradients: Gradient
         replayed=replayed,
         slices=slices,
         stacks={(Role.GRADIENT, at): node for at, node in gradients.nodes.items() if count <= at < inputs},
-        sums=[((Role.GRADIENT, at), node) for at, node in gradients.nodes.items() if at >= inputs],
+        sums=[((Role.GRADIENT, at), node) for at, node in gradients.nodes.items() if at >= inputs]
+        + [((Role.FAILURE, position), node) for node, position in gradients.failures.items()],
     )
 
 

@@ -106,6 +106,15 @@ empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] 
 )
 
 
+ScriptModule = torch._C.ScriptModule
+
+
+def script_numbers(module: Any) -> list[Any]:
+    """The attributes of a TorchScript module that are numbers, `training` among them."""
+    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes"]  # type: ignore[attr-defined]
+    return [value for _, value in attributes if type(value) in (bool, int, float)]
+
+
 def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..errors import describe_line
 from ..torch_private import Operator
 from .autograd_graph import edge_of
-from .operators import Rules
-from .recorder import Recorder
+from .operators import Rules, fails_for_any_values
+from .recorder import Recorder, user_line
 from .trace import OperatorCall, Slot, Stream, slot_at
 
 
@@ -99,6 +100,18 @@ class StepRecorder(Recorder):
         before, returned = generator.get_state(), run()
         self.draws.append(DrawSeen(stream, before, generator.get_state()))
         return returned
+
+    @private.never_compiled
+    def on_error(self, operator: Any, args: Any, kwargs: Any, kind: type[BaseException]) -> None:
+        if self.obstacle is not None or not issubclass(kind, Exception) or kind is MemoryError:
+            return
+        if not fails_for_any_values(operator, args, kwargs, kind):
+            self.on_failure(str(operator))
+
+    def on_failure(self, name: str) -> None:
+        """It does not raise, so that an error which the step lets through is the one that is seen."""
+        cause = f"the step catches an error of {name}, which other values may not raise"
+        self.obstacle = self.obstacle or f"{cause} ({describe_line(user_line())})"
 
     def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
         slot = self.slot(tensor)

@@ -1,7 +1,6 @@
 """Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any, Self
 
@@ -58,9 +57,14 @@ _RESHAPES = {
     *(getattr(Tensor, name) for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous")),
     *(torch.reshape, torch.flatten, torch.ravel),
 }
-_OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad, torch.lstm}
+# They read sizes straight from the memory of their second argument, if that is a tensor of integers.
+_TAKE_SIZES = {
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch._pad_packed_sequence, torch._reshape_from_tensor),
+}
+_OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad}
 _WATCHED = frozenset(
-    (*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_GRAPH_EDITS, *_RESHAPES, *_OTHERS)
+    (*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_GRAPH_EDITS, *_RESHAPES, *_TAKE_SIZES, *_OTHERS)
 )
 
 
@@ -113,6 +117,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             return self._index(func, args)
         elif func is Tensor.tolist:
             self._read_contents(args[0])
+        elif func in _TAKE_SIZES and getattr(args[1:] and args[1], "dtype", None) is torch.int64:
+            self._read_contents(args[1])
         elif func is torch.autograd.grad:
             return self._differentiate(args, kwargs)
         elif func is torch.lstm and is_short_lstm(args):
@@ -127,8 +133,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             recorder.on_hidden_read("tensor_split")
         elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
             # It reads the least and the greatest index only to check them, as its scatter does again.
-            with self._reading_values():
-                return func(*args, **kwargs)
+            return self._reading_values(func, args, kwargs)[0]
         return func(*args, **kwargs)
 
     def _read(self, func: Any, args: Any) -> Any:
@@ -162,14 +167,18 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         inputs = [old if old.requires_grad else new for old, new in zip(originals, inputs, strict=True)]
         return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
-    @contextmanager
-    def _reading_values(self) -> Iterator[list[Slot]]:
-        read: list[Slot] = []
-        self._recorder.values_read = read
+    def _reading_values(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Slot]]:
+        """Its result, and the tensors that it read into Python and that no operator took as an index."""
+        recorder = self._recorder
+        recorder.values_read = []
         try:
-            yield read
+            return func(*args, **kwargs), recorder.values_read
+        except Exception:
+            if isinstance(recorder, StepRecorder):
+                recorder.on_failure(func.__name__)
+            raise
         finally:
-            self._recorder.values_read = None
+            recorder.values_read = None
 
     def _index(self, func: Any, args: Any) -> Any:
         parts = index_parts(args[1])
@@ -182,8 +191,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             isinstance(end, Tensor) for end in ends
         ):
             return func(*args)
-        with self._reading_values() as unexplained:
-            result = func(*args)
+        result, unexplained = self._reading_values(func, args, {})
         if unexplained:
             self._recorder.on_hidden_read("indexing")
         return result

@@ -7,7 +7,9 @@ import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, lru_cache
+from queue import SimpleQueue
 from types import FunctionType, GeneratorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from .. import torch_private as private
 MOST_COPIED_BYTES = 1 << 20
 MISSING = object()
 _HEADER = object.__basicsize__
+_C_DATA = (ctypes.c_int.__mro__[1], ctypes.Array, ctypes.Structure)
 
 
 class Access(NamedTuple):
@@ -104,6 +107,14 @@ def _read_buffer(buffer: Any) -> list[Any]:
     return [zlib.crc32(memory)]
 
 
+def _read_view(view: memoryview) -> list[Any]:
+    try:
+        return [zlib.crc32(view if view.c_contiguous else view.tobytes())]
+    except ValueError:
+        # It has been released.
+        return []
+
+
 def _refill_buffer(buffer: Any, contents: list[Any]) -> None:
     numbers = np.asarray(buffer)
     if isinstance(contents[0], bytes) and len(contents[0]) == numbers.nbytes and not numbers.dtype.hasobject:
@@ -156,6 +167,14 @@ DEFAULTS = Access(_read_defaults, None, "{1}")
 ELEMENTS = Access(list, None, "{0}[{1}]", _refill)
 BUFFER = Access(_read_buffer, None, "{0}", _refill_buffer)
 OPAQUE = Access(_read_opaque, None, "{0}")
+# Types written in C that show their state to whoever asks.
+ASKED: dict[type, Access] = {
+    ContextVar: Access(lambda variable: [variable.get(MISSING)], None, "{0}"),
+    SimpleQueue: Access(lambda queue: [queue.qsize()], None, "{0}"),
+    memoryview: Access(_read_view, None, "{0}"),
+    **dict.fromkeys(_C_DATA, Access(lambda data: _read_view(memoryview(data)), None, "{0}")),
+    private.ScriptModule: Access(private.script_numbers, None, "{0}"),
+}
 
 
 class Holder(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import torch_private as private
 from ..torch_private import Operator
@@ -15,6 +16,7 @@ aten = torch.ops.aten
 READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_"}
+_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index"}
 
 
@@ -46,6 +48,8 @@ class Facts(NamedTuple):
     is_random: bool
     is_composite: bool
     is_read: bool
+    # Neither torch's nor ours.
+    is_custom: bool
 
 
 # By id, since an operator is slow to hash. Each entry keeps its operator alive.
@@ -69,7 +73,27 @@ def _find_facts(operator: Operator) -> Facts:
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_composite=not reshapes and private.is_only_composite(operator),
         is_read=operator in READS,
+        is_custom=operator.namespace not in ("aten", "prims", "blocksparse"),
     )
+
+
+def fails_for_any_values(operator: Operator, args: Any, kwargs: Any, kind: type[BaseException]) -> bool:
+    """Whether shapes, strides and dtypes are enough to make it raise that error."""
+    if kind is NotImplementedError:
+        return True
+    if _BY_VALUES.intersection(operator.tags) or facts_of(operator).is_custom:
+        return False
+    try:
+        with private.without_torch_functions():
+            args, kwargs = private.pytree.tree_map_only(Tensor, _without_values, (args, kwargs or {}))
+            operator(*args, **kwargs)
+    except Exception as error:
+        return type(error) is kind
+    return False
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def written_slots(call: OperatorCall) -> list[Slot]:

@@ -33,6 +33,7 @@ import torch
 
 from .. import torch_private as private
 from .holders import (
+    ASKED,
     ATTRIBUTES,
     BUFFER,
     CELLS,
@@ -290,6 +291,10 @@ class Search:
     def _enter_opaque(self, thing: Any, origin: Any, is_global: bool) -> None:
         self._hold(thing, OPAQUE, origin, is_global)
 
+    def _enter_asked(self, thing: Any, origin: Any, is_global: bool) -> None:
+        access = next(access for kind, access in ASKED.items() if isinstance(thing, kind))
+        self._hold(thing, access, origin, is_global)
+
     def _enter_attributes(self, thing: Any, origin: Any, is_global: bool) -> None:
         kind: Any = type(thing)
         if slot_names(kind):
@@ -320,6 +325,7 @@ _CONTENTS: dict[tuple[type, ...], _Entrance] = {
     (list, deque, set): Search._enter_collection,
     (tuple, frozenset): Search._enter_tuple,
     (bytearray, array, np.ndarray): Search._enter_buffer,
+    tuple(ASKED): Search._enter_asked,
 }
 
 

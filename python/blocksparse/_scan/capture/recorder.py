@@ -127,6 +127,18 @@ class Recorder(Tape, DispatchMode):
         self.object_to(f"{call.operator} draws random numbers")
         return run()
 
+    def on_custom(self, operator: Operator, run: Callable[[], Any]) -> Any:
+        """Such an operator may draw random numbers without saying so."""
+        generator = private.default_generator(self.tensors[0].device if self.tensors else torch.device("cpu"))
+        before, returned = generator.get_state(), run()
+        if not torch.equal(generator.get_state(), before):
+            self.object_to(f"{operator} draws random numbers, and lacks the tag nondeterministic_seeded")
+        return returned
+
+    @private.never_compiled
+    def on_error(self, operator: Any, args: Any, kwargs: Any, kind: type[BaseException]) -> None:
+        """An operator has raised an error, which the step may catch. The trace does not show that it ran."""
+
     def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
         """A tensor is about to be cut from the autograd graph, or joined to it, which no operator shows."""
 
@@ -278,7 +290,7 @@ class Recorder(Tape, DispatchMode):
             facts.is_random and not rules.is_deterministic,
         )
         has_detail = facts.is_read or rules.static_argument is not None or operator is _AS_STRIDED
-        if not (writes or draws or has_detail or facts.reshapes_in_place):
+        if not (writes or draws or has_detail or facts.reshapes_in_place or facts.is_custom):
             self.ordinary[id(operator)] = facts.call, rules.takes_numbers, rules.may_decline
         encoded, named = (
             self.encode(args, rules.takes_numbers),
@@ -296,6 +308,8 @@ class Recorder(Tape, DispatchMode):
         if draws:
             draw = OperatorCall(operator, encoded, named, (), False, None)
             returned = self.on_draw(draw, lambda: facts.call(*args, **kwargs))
+        elif facts.is_custom:
+            returned = self.on_custom(operator, lambda: facts.call(*args, **kwargs))
         else:
             returned = facts.call(*args, **kwargs)
         detail: Any

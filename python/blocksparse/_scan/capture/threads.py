@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+from ..torch_private import ScriptModule
 from .holders import ATTRIBUTES, MISSING
 from .reach import Search, is_library, mentions, shared_generators
 from .state import Change
@@ -59,6 +60,9 @@ class Witness:
 
         def is_blamed(change: Change) -> bool:
             holder = change.holder
+            # TorchScript's code is not seen to run.
+            if isinstance(holder.owner, ScriptModule):
+                return True
             if by_any_name and holder.root not in shared_generators():
                 return True
             if holder.access is ATTRIBUTES:

@@ -42,6 +42,9 @@ class Node(NamedTuple):
     def operands(self) -> list[int]:
         return [node for write in self.writes for node, _ in write.reads]
 
+    def may_fault(self) -> bool:
+        return any(write.op.may_fault(self.kind) for write in self.writes)
+
     def only_op(self) -> Op | None:
         return self.writes[0].op if len(self.writes) == 1 else None
 

@@ -73,7 +73,7 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
         return MemoryPlan(checkpoint, step.drawn)
     graph = step.graph
     varying = graph.descendants([*step.carries, *step.xs, *step.noise, step.turn])
-    live = graph.ancestors([*backward.nodes.values(), *step.next_carries, *step.ys])
+    live = graph.ancestors([*backward.results, *step.next_carries, *step.ys])
     forward = {index for index in varying if index < step.forward_nodes}
     costly = _costly_nodes(graph, live, varying) & forward
     in_ys = {
@@ -83,7 +83,7 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
     in_ys = {
         node: leaf for node, leaf in in_ys.items() if node not in step.xs + step.noise and not step.drawn
     }
-    needed = graph.ancestors(backward.nodes.values(), costly | in_ys.keys())
+    needed = graph.ancestors(backward.results, costly | in_ys.keys())
 
     plan = MemoryPlan(in_ys={node: leaf for node, leaf in in_ys.items() if node in needed})
     unsaved = []

@@ -33,6 +33,12 @@ class Gradients(NamedTuple):
     nodes: dict[int, int]
     # Which of the recorded autograd nodes take part.
     active: frozenset[int]
+    # By node: the position of the call that it checks.
+    failures: dict[int, int]
+
+    @property
+    def results(self) -> list[int]:
+        return [*self.nodes.values(), *self.failures]
 
 
 def _summed_to(gradient: Value, like: TensorType) -> Value:
@@ -60,6 +66,8 @@ class LoweredStep(Lowering):
         self.call_outs: dict[int, CallOut] = {}
         # By node: the position of the call that it checks.
         self.failures: dict[int, int] = {}
+        # By the position of a call: the nodes that it added.
+        self._nodes_of: dict[int, range] = {}
 
         plans = {at: plan_draw(trace, call) for at, call in enumerate(trace.calls) if draws(call)}
         # Draws keep their order, so one that must be left to torch takes all the others with it.
@@ -80,8 +88,18 @@ class LoweredStep(Lowering):
         self.next_turn = None
         if self.drawn:
             self.next_turn = Value.of(graph, self.drawn[-1]).narrow(0, 0, 1).to("f64").as_node()
+        self._keep_what_may_fault([*outputs, *self.failures, *self.drawn])
         self.forward_failures = dict(self.failures)
         self.forward_nodes = len(graph.nodes)
+
+    def _keep_what_may_fault(self, roots: list[int]) -> None:
+        """The step may make a call only to see whether it raises. A check that never fails keeps it in the program."""
+        graph, needed = self.graph, self.graph.ancestors(roots)
+        for position, made in self._nodes_of.items():
+            for node in made if needed.isdisjoint(made) else ():
+                if graph.nodes[node].may_fault():
+                    value = Value.of(graph, node)
+                    self.failures[(value.eq(0) * value.ne(0)).to(graph.truth_kind).as_node()] = position
 
     def planes(self, slots: Sequence[Slot]) -> list[Plane]:
         return [(slot, at) for slot in slots for at in range(plane_count(self.trace.type(slot).dtype))]
@@ -105,13 +123,14 @@ class LoweredStep(Lowering):
         return nodes
 
     def lower_call(self, position: int, call: OperatorCall) -> None:
-        known = len(self.graph.failures)
+        known, first = len(self.graph.failures), len(self.graph.nodes)
         if facts_of(call.operator).is_read:
             guard(call, self.resolve)
         else:
             super().lower_call(position, call)
         for node in self.graph.failures[known:]:
             self.failures.setdefault(node, position)
+        self._nodes_of[position] = range(first, len(self.graph.nodes))
 
     def results_of(self, position: int, call: OperatorCall) -> Results:
         if not has_fixed_shapes(self.trace, call):
@@ -159,7 +178,7 @@ class LoweredStep(Lowering):
                 like = trace.type(seed[0])
                 cotangents[output] = graph.add_input(kind_of(graph, like.dtype.to_real()), like.shape)
                 add(seed, replace(Value.of(graph, cotangents[output]), dtype=like.dtype.to_real()))
-        active = set()
+        active, known = set(), len(graph.failures)
         for position, node in enumerate(trace.node_calls):
             if totals.keys().isdisjoint(self.planes(node.placeholders)):
                 continue
@@ -177,7 +196,8 @@ class LoweredStep(Lowering):
                     add(plane, gradient)
         inputs = self.planes(trace.carries + trace.xs + trace.captured)
         nodes = {index: totals[plane].as_node() for index, plane in enumerate(inputs) if plane in totals}
-        return Gradients(cotangents, nodes, frozenset(active))
+        failures = {at: self.failures[at] for at in graph.failures[known:] if at not in self.forward_failures}
+        return Gradients(cotangents, nodes, frozenset(active), failures)
 
     def seeds(self) -> list[Plane | None]:
         """For each output, where its gradient goes."""

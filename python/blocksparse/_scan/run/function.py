@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..errors import Declined, Fault, ScanError
+from ..errors import Declined
 from ..trees import Leaves
 from .passes import Inputs, Kept, Passes
 from .verify import is_verified, verify_backward
@@ -38,10 +38,7 @@ def backward_in_engine(
     for phase in phases:
         if not is_verified(passes, phase.program):
             verify_backward(passes, phase, inputs)
-    try:
-        return passes.backward(phases, inputs, kept, cotangents)
-    except Fault as fault:
-        raise ScanError(f"the backward of the step failed: {fault}") from None
+    return passes.backward(phases, inputs, kept, cotangents)
 
 
 class _Scan(torch.autograd.Function):

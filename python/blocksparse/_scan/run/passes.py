@@ -193,9 +193,11 @@ class Passes:
             ends = zip(program.carries, finals, strict=True)
             carried = {port.number: final for port, final in ends if port.number in reached}
             for port, total in zip(program.sums, sums, strict=True):
-                gradients[port.number] = (
-                    gradients[port.number].add_(total) if port.number in gradients else total
-                )
+                if port.role is Role.GRADIENT:
+                    earlier = gradients.get(port.number)
+                    gradients[port.number] = total if earlier is None else earlier.add_(total)
+                elif total.any():
+                    raise Fault("a check in the step's backward fails", port.number)
             done = end
             if done == length:
                 break

@@ -11,7 +11,7 @@ from .. import torch_private as private
 from ..capture.autograd_graph import local_gradients, outside_backward
 from ..capture.effects import set_states, states_of
 from ..capture.replay import replay_forward
-from ..errors import Declined
+from ..errors import Declined, Fault
 from ..trees import Leaves
 from .passes import Inputs, Passes
 from .planes import joined, split
@@ -31,8 +31,15 @@ class InPlainTorch:
     def __call__(
         self, passes: Passes, inputs: Inputs, cotangents: Sequence[Tensor | None], refusal: Declined | None
     ) -> list[Tensor | None]:
+        # After a fault, plain torch raises its own error, unless the step's backward catches that.
+        gradients = self._gradients(passes, inputs, cotangents) if isinstance(refusal, Fault) else None
         if refusal is not None:
             fall_back("scan's backward", str(refusal), self.backend)
+        return gradients or self._gradients(passes, inputs, cotangents)
+
+    def _gradients(
+        self, passes: Passes, inputs: Inputs, cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         generators = passes.constants.generators
         now = states_of(generators)
         try:

@@ -88,8 +88,13 @@ def _agree(
     def widened(leaf: Tensor) -> Tensor:
         return leaf.double() if leaf.dtype is torch.float32 else leaf
 
-    baseline = in_torch(inputs) if doubts else ()
-    for change in [*[shaken] * _SHAKES, widened] if doubts else ():
+    if not doubts:
+        return True
+    baseline, again = in_torch(inputs), in_torch(inputs)
+    # An operator with a generator of its own would pass its noise off as rounding.
+    if not all(_is_close(again[at], baseline[at], precision, spreads[at]) for at in doubts):
+        return False
+    for change in [*[shaken] * _SHAKES, widened]:
         try:
             moved = in_torch(Inputs(*(list(map(change, group)) for group in inputs)))
         except (RuntimeError, IndexError, TypeError):

@@ -116,6 +116,11 @@ impl Op {
         self.op.arity()
     }
 
+    /// Whether some data make it end the run, when it computes a node of this kind.
+    fn may_fault(&self, kind: &str) -> PyResult<bool> {
+        Ok(self.op.may_fault(serde_json::from_value(json!(kind)).map_err(unknown)?))
+    }
+
     /// The number of a call-out.
     #[getter]
     fn index(&self) -> Option<usize> {

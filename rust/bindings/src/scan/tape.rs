@@ -34,7 +34,8 @@ impl Vocabulary {
     }
 }
 
-/// Its subclass provides `dispatch`, `encode_other`, `on_hidden_read`, `values_read` and `pending_index`.
+/// Its subclass provides `dispatch`, `encode_other`, `on_hidden_read`, `on_error`, `values_read` and
+/// `pending_index`.
 #[pyclass(frozen, subclass, module = "blocksparse._native.scan")]
 pub struct Tape {
     vocabulary: Py<Vocabulary>,
@@ -130,6 +131,24 @@ impl Tape {
         this.get().append(operator, encoded, named, results, dtype, may_decline)?;
         Ok(returned)
     }
+
+    fn run<'py>(
+        this: &Bound<'py, Self>,
+        operator: &Object<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, tape) = (this.py(), this.get());
+        let handling = match tape.ordinary.bind(py).get_item(id(operator))? {
+            Some(handling) if !Self::expects_index(this)? => handling.extract()?,
+            _ => return this.call_method1(intern!(py, "dispatch"), (operator, args, kwargs)),
+        };
+        let guard = tape.names().without_torch_functions.bind(py).call0()?;
+        guard.call_method0(intern!(py, "__enter__"))?;
+        let returned = Self::record(this, operator, handling, args, kwargs);
+        guard.call_method0(intern!(py, "__exit__"))?;
+        returned
+    }
 }
 
 #[pymethods]
@@ -220,16 +239,12 @@ impl Tape {
         args: Option<Bound<'py, PyTuple>>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        let (py, tape) = (this.py(), this.get());
+        let py = this.py();
         let args = args.unwrap_or_else(|| PyTuple::empty(py));
-        let handling = match tape.ordinary.bind(py).get_item(id(func))? {
-            Some(handling) if !Self::expects_index(this)? => handling.extract()?,
-            _ => return this.call_method1(intern!(py, "dispatch"), (func, args, kwargs)),
-        };
-        let guard = tape.names().without_torch_functions.bind(py).call0()?;
-        guard.call_method0(intern!(py, "__enter__"))?;
-        let returned = Self::record(this, func, handling, &args, kwargs);
-        guard.call_method0(intern!(py, "__exit__"))?;
+        let returned = Self::run(this, func, &args, kwargs);
+        if let Err(error) = &returned {
+            this.call_method1(intern!(py, "on_error"), (func, args, kwargs, error.get_type(py)))?;
+        }
         returned
     }
 }
