@@ -4,8 +4,10 @@ import copy
 import io
 import os
 import pickle
+import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import partial
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +108,83 @@ def test_an_attribute_of_a_parameter_is_seen():
     check(layer)
     layer.step.layer.weight.gain = 2.0
     check(layer)
+
+
+class Reading(nn.Module):
+    def __init__(self, source, read):
+        super().__init__()
+        self.source, self.read = source, read
+
+    def forward(self, h, x):
+        return torch.tanh(h + x * self.read(self.source)), None
+
+
+class Setting:
+    value = 1.0
+
+
+def by_shape():
+    table = torch.zeros(2)
+    return table, len, lambda: setattr(table, "data", torch.zeros(5))
+
+
+def by_flag():
+    table = torch.zeros(2)
+    return table, lambda table: 1 + table.requires_grad, table.requires_grad_
+
+
+def by_grad():
+    table = leaf(3)
+    return table, lambda table: 1 + (table.grad is None), lambda: table.sum().backward()
+
+
+def by_class():
+    setting, other = Setting(), type("Other", (), {"value": 2.0})
+    return setting, lambda setting: setting.value, lambda: setattr(setting, "__class__", other)
+
+
+def by_code():
+    def read(_):
+        return 1.0
+
+    return None, read, lambda: setattr(read, "__code__", (lambda _: 2.0).__code__)
+
+
+def by_holder(wrap, read):
+    setting = Setting()
+    return wrap(setting), read, lambda: setattr(setting, "value", 2.0)
+
+
+def by_view():
+    array = np.ones(1)
+    return np.broadcast_to(array, 3), lambda view: float(view[0]), lambda: array.fill(2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(by_shape, by_flag, by_grad, by_class, by_code, by_view),
+        partial(by_holder, weakref.proxy, lambda proxy: proxy.value),
+        partial(by_holder, lambda setting: MappingProxyType({0: setting}), lambda view: view[0].value),
+        partial(by_holder, lambda setting: {0: setting}.values(), lambda view: next(iter(view)).value),
+        partial(by_holder, lambda setting: np.array([setting]), lambda array: array[0].value),
+    ],
+)
+def test_a_change_that_assigns_to_none_of_the_modules_is_seen(make):
+    source, read, change = make()
+    layer = Scan(Reading(source, read), backend="native")
+    check(layer)
+    change()
+    check(layer)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_scripted_module_within_the_step():
+    layer = Scan(
+        Reading(torch.jit._script.script(nn.Dropout()), lambda module: module(OFFSET + 1)), backend="native"
+    )
+    check(layer)
+    check(layer.eval())
 
 
 def test_a_step_with_more_attributes_than_can_be_watched_is_recorded_at_each_call():

@@ -3,14 +3,16 @@
 import itertools
 from collections import deque
 from collections.abc import Hashable
+from inspect import getattr_static
 from operator import attrgetter
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from . import torch_private as private
 from .capture.holders import OPAQUE
-from .capture.reach import SCALARS, Unwatched, shared_generators
+from .capture.reach import SCALARS, Search, Unwatched, own_classes, shared_generators
 from .capture.recording import InPlace
 from .capture.state import Snapshot
 from .problem import Problem
@@ -29,7 +31,7 @@ _loans = itertools.count()
 
 
 _kind = attrgetter("shape", "dtype", "device", "requires_grad")
-_code = attrgetter("__class__", "__class__.forward")
+_forward, _code = attrgetter("__class__.forward"), attrgetter("__code__")
 
 
 def _layouts(tensors: Leaves) -> list[Hashable]:
@@ -57,17 +59,48 @@ def setting_of(problem: Problem) -> Hashable:
     return *parts, *_layouts(problem.args)
 
 
+def _has_methods(kind: Any) -> bool:
+    return issubclass(kind, torch.nn.Module) or bool(own_classes(kind))
+
+
+class _Reached(NamedTuple):
+    """The objects within a step's reach that can change with no assignment to any attribute or item."""
+
+    # A step may read the shape or the dtype of a tensor that it does not compute with.
+    tensors: Leaves
+    # Those whose `.grad` it may read.
+    leaves: Leaves
+    instances: list[Any]
+    modules: list[torch.nn.Module]
+    # A notebook's autoreload gives them new code.
+    functions: list[FunctionType]
+
+    @staticmethod
+    def of(search: Search, tensors: Leaves) -> "_Reached":
+        found: list[Any] = list(search.found.values())
+        instances = [each for each in found if _has_methods(type(each))]
+        return _Reached(
+            tensors,
+            [each for each in tensors if each.is_leaf] if "grad" in search.names else [],
+            instances,
+            [each for each in instances if callable(getattr_static(type(each), "forward", None))],
+            [each for each in found if type(each) is FunctionType],
+        )
+
+    def read(self) -> list[Any]:
+        state = [*_layouts(self.tensors), *map(type, self.instances)]
+        state += *map(_forward, self.modules), *map(_code, self.functions)
+        return state + [each.grad is None for each in self.leaves] if self.leaves else state
+
+
 class _Entry(NamedTuple):
     # Without the tensors of the call that it came from.
     bound: "Bound"
     snapshot: Snapshot
-    modules: list[torch.nn.Module]
-    codes: list[Any]
+    reached: _Reached
+    reached_state: list[Any]
     # By the position of a captured tensor that is an argument: which.
     arguments: dict[int, int]
-    # The other captured tensors, and what they and the hidden carries looked like.
-    fixed: Leaves
-    layouts: list[Hashable]
     hidden_kinds: list[Hashable]
     # Of the carries and of a slice, if the step follows their layouts.
     orders: list[list[int]]
@@ -80,7 +113,7 @@ class _Entry(NamedTuple):
             swaps, others = self.snapshot.changes()
             if others or any(swap.place.identity not in self.places for swap in swaps):
                 return False
-        return _layouts(self.fixed) == self.layouts and list(map(_code, self.modules)) == self.codes
+        return self.reached.read() == self.reached_state
 
     def bind(self, problem: Problem) -> "Bound | None":
         bound = self.bound
@@ -165,7 +198,7 @@ class Recordings(Unwatched):
     def keep(self, setting: Hashable, bound: "Bound", probe: "Probe") -> bool:
         """False if the step depends on something that later calls could not check."""
         problem, snapshot = probe.loop.problem, probe.snapshot
-        held, places = snapshot.tensor_ids(), {id(tensor): at for at, tensor in enumerate(problem.args)}
+        held, places = set(snapshot.tensors()), {id(tensor): at for at, tensor in enumerate(problem.args)}
         arguments = {at: places[id(each)] for at, each in enumerate(bound.captured) if id(each) in places}
         fixed = [each for at, each in enumerate(bound.captured) if at not in arguments]
         changed = [homes[0].tensor for homes in bound.homes if isinstance(homes[0], InPlace)]
@@ -184,8 +217,12 @@ class Recordings(Unwatched):
             for each in snapshot.holders
             if not each.is_global and each.access is not OPAQUE and each.root not in shared_generators()
         ]
-        found = snapshot.search.found.values() if snapshot.search else ()
-        modules = [each for each in found if isinstance(each, torch.nn.Module)]
+        hidden = [homes[0].get() for homes in bound.homes]
+        tensors = Snapshot(holders).tensors() | dict(zip(map(id, fixed), fixed, strict=True))
+        for each in hidden:
+            tensors.pop(id(each), None)
+        assert snapshot.search is not None
+        reached = _Reached.of(snapshot.search, list(filter(private.is_plain, tensors.values())))
         entry = _Entry(
             bound=bound._replace(
                 start=0,
@@ -196,12 +233,10 @@ class Recordings(Unwatched):
                 generator_states=None,
             ),
             snapshot=Snapshot(holders),
-            modules=modules,
-            codes=list(map(_code, modules)),
+            reached=reached,
+            reached_state=reached.read(),
             arguments=arguments,
-            fixed=fixed,
-            layouts=_layouts(fixed),
-            hidden_kinds=_hidden_kinds([homes[0].get() for homes in bound.homes]),
+            hidden_kinds=_hidden_kinds(hidden),
             orders=_orders(bound.carries, problem) if bound.follows_layouts else [],
             places={home.identity for homes in bound.homes for home in homes},
             y=problem.user_step.y,

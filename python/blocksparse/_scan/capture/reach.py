@@ -14,6 +14,7 @@ import weakref
 from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
 from itertools import islice
@@ -21,6 +22,7 @@ from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -60,6 +62,7 @@ _HEAP_TYPE = 1 << 9
 
 SCALARS = frozenset((bool, int, float, complex, str, bytes, NoneType, range, torch.Size))
 BUILT_IN_CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset))
+_DICTIONARY_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _ENDS = {*SCALARS, torch.dtype, torch.device, CodeType, object}
 _IDLE_FIELDS = private.IDLE_MODULE_FIELDS | private.RNN_CACHES
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "blocksparse"}
@@ -236,6 +239,11 @@ class Search:
             [wrapper()] if type(wrapper) is weakref.ref else gc.get_referents(wrapper), origin, is_global
         )
 
+    def _enter_proxy(self, proxy: Any, origin: Any, is_global: bool) -> None:
+        # Only a bound method gives away what a weak proxy stands for.
+        with suppress(ReferenceError, AttributeError):
+            self._push([proxy.__sizeof__.__self__], origin, is_global)
+
     def _enter_class(self, kind: type, _: Any, is_global: bool) -> None:
         self.names |= _CALLED_BY_CLASS
         self._enter_bases(kind, is_global)
@@ -287,6 +295,10 @@ class Search:
     def _enter_buffer(self, buffer: Any, origin: Any, is_global: bool) -> None:
         if not isinstance(buffer, np.ndarray) or buffer.flags.writeable:
             self._hold(buffer, BUFFER, origin, is_global)
+        elif isinstance(buffer.base, np.ndarray):
+            self._push([buffer.base], origin, is_global)
+        if isinstance(buffer, np.ndarray) and buffer.dtype == object:
+            self._push(buffer.flat[:MOST_ITEMS], origin, is_global)
 
     def _enter_opaque(self, thing: Any, origin: Any, is_global: bool) -> None:
         self._hold(thing, OPAQUE, origin, is_global)
@@ -319,6 +331,8 @@ _BY_TYPE: dict[type, _Entrance] = {
     FunctionType: Search._enter_function,
     **dict.fromkeys((MethodType, BuiltinMethodType, MethodWrapperType), Search._enter_method),
     **dict.fromkeys((partial, property, staticmethod, classmethod, weakref.ref), Search._enter_wrapper),
+    **dict.fromkeys(_DICTIONARY_VIEWS, Search._enter_wrapper),
+    **dict.fromkeys(weakref.ProxyTypes, Search._enter_proxy),
 }
 _CONTENTS: dict[tuple[type, ...], _Entrance] = {
     (dict,): Search._enter_dictionary,

@@ -220,16 +220,16 @@ class Snapshot:
             else:
                 found.others.append(Change(holder, key))
 
-    def tensor_ids(self) -> set[int]:
-        """Of the tensors that the holders hold, also inside tuples."""
-        found: set[int] = set()
+    def tensors(self) -> dict[int, Tensor]:
+        """By their id: those that the holders hold, also inside tuples."""
+        found: dict[int, Tensor] = {}
         values = [
             each.contents.values() if type(each.contents) is dict else each.contents for each in self.holders
         ]
         for group in values:
             for value in group:
                 if isinstance(value, Tensor):
-                    found.add(id(value))
+                    found[id(value)] = value
                 elif isinstance(value, tuple):
                     values.append(value)
         return found
