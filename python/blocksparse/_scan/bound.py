@@ -91,7 +91,7 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     in_torch = partial(
         InPlainTorch, backend, partial(_own_step, problem, bound) if trace.has_own_derivatives else None
     )
-    now = states_of(generators)
+    now = states_of(generators) if generators else []
     try:
         if bound.generator_states:
             set_states(generators, bound.generator_states)

@@ -208,6 +208,10 @@ class CompiledStep:
         # Whether an engine stores any output in another dtype than its own.
         results = self.forward.carries[: len(step.carries)] + self.forward.stacks[: len(step.ys)]
         self.converts_results = [port.dtype for port in results] != self.dtypes
+        # The leaves of `ys` that the backward reads.
+        self.kept_ys = sorted({*self.memory.in_ys.values(), *self.memory.earlier_ys.values()})
+        # By the name of an engine: what `cost.py` has worked out.
+        self.savings: dict[str, tuple[float, float]] = {}
         self._backwards: dict[frozenset[int], list[Phase]] = {}
         self._lock = threading.Lock()
 

@@ -6,11 +6,9 @@ bits. The figures, in seconds, are rough ones for a server core; only their rati
 
 import math
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
 
 from . import torch_private as private
 from .capture.trace import OperatorCall, Trace
-from .compiled import CompiledStep
 from .lower.call_outs import multiplications
 from .prepare import Bound
 
@@ -34,8 +32,6 @@ _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "baddbmm": 2}
 # These read only as many elements as they give.
 _LOOK_UPS = frozenset(("embedding", "gather", "index", "index_select", "take"))
 
-_savings: WeakKeyDictionary[CompiledStep, dict[str, tuple[float, float]]] = WeakKeyDictionary()
-
 
 def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
     total = 0.0
@@ -56,7 +52,7 @@ def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
 def _saving_and_copying(bound: Bound) -> tuple[float, float]:
     """What the engine saves at each step, and what it spends on the captured tensors in each pass."""
     step, trace = bound.step, bound.step.trace
-    known = _savings.get(step) or _savings.setdefault(step, {})
+    known = step.savings
     if bound.engine.name not in known:
         loop = _STEP + _in_torch(trace, trace.calls) + _NODE * len(trace.node_calls)
         left = [trace.calls[position] for position in list(step.lowered.call_outs)]

@@ -42,10 +42,7 @@ _GLOBAL_HOOKS = {
 }
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
-_is_wrapped, _is_batched = (
-    torch._C._functorch.is_functorch_wrapped_tensor,
-    torch._C._functorch.is_legacy_batchedtensor,
-)
+_has_storage, _is_functional = torch._C._has_storage, torch._is_functional_tensor
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.12"
@@ -193,15 +190,11 @@ def in_dual_level() -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is nothing more than strided memory."""
+    # Sparse tensors, and those that `torch.func` or batched gradients wrap, have no storage.
     return (
         type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (
-            tensor.is_nested
-            or _is_wrapped(tensor)
-            or _is_batched(tensor)
-            or torch._is_functional_tensor(tensor)
-        )
+        and _has_storage(tensor)
+        and not (tensor.is_nested or _is_functional(tensor))
     )
 
 

@@ -4,9 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 
-import torch
-from torch import Tensor
-
 from ..._native.scan import Plan
 from ..._runtime import as_capsule, exporter_of
 from .. import torch_private as private
@@ -31,8 +28,7 @@ class Cpu:
     def accept(self, step: CompiledStep) -> None:
         self.plan(step.forward)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return pool.empty(shape, dtype)
+    empty = staticmethod(pool.empty)
 
     def execute(self, program: Program, launch: Launch) -> int:
         export = exporter_of([*launch.carries, *launch.constants, *chain(*launch.slices)])

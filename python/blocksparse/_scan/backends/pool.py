@@ -58,7 +58,8 @@ def _count_and_strides(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     return math.prod(shape), tuple(math.prod(extents[axis + 1 :]) for axis in range(len(shape)))
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
+    """It takes a device as every engine's `empty` does."""
     count, strides = _count_and_strides(shape)
     if count * dtype.itemsize < LEAST_BYTES:
         return empty_on_cpu(tuple(shape), strides, dtype)

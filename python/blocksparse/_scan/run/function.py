@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -51,12 +51,13 @@ class _Scan(torch.autograd.Function):
         outputs = passes.in_own_dtypes(finals, kept)
         ran.append(steps)
         ctx.passes, ctx.in_torch, ctx.steps = passes, in_torch, steps
-        ctx.leaves = sorted({*step.memory.in_ys.values(), *step.memory.earlier_ys.values()})
         # The caller may change `ys` in place, as they may a stack. `.data` hides that from autograd's check.
-        ctx.watchers = [(_watcher(kept.ys[leaf]), private.version(kept.ys[leaf])) for leaf in ctx.leaves]
-        groups = [flat, [kept.ys[leaf].data for leaf in ctx.leaves], kept.residuals, kept.snapshots]
-        ctx.group_sizes = list(map(len, groups))
-        ctx.save_for_backward(*chain(*groups))
+        ys, ctx.watchers = [], []
+        for leaf in map(kept.ys.__getitem__, step.kept_ys):
+            ys.append(leaf.data)
+            ctx.watchers.append(_watcher(leaf))
+        ctx.versions, ctx.counts = private.versions(ctx.watchers), (len(flat), len(kept.residuals))
+        ctx.save_for_backward(*flat, *kept.residuals, *ys, *kept.snapshots)
         ctx.set_materialize_grads(False)
         if not all(step.is_differentiable):
             pairs = zip(outputs, step.is_differentiable, strict=True)
@@ -66,19 +67,19 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = iter(ctx.saved_tensors)
-        flat, ys, residuals, snapshots = [list(islice(saved, size)) for size in ctx.group_sizes]
+        flat, residuals = list(islice(saved, ctx.counts[0])), list(islice(saved, ctx.counts[1]))
         passes: Passes = ctx.passes.with_length(ctx.steps)
         inputs, unused = passes.inputs(flat), ctx.passes.length - ctx.steps
         if unused:
             inputs = inputs._replace(
                 xs=[x[:-unused] for x in inputs.xs], noise=[x[:-unused] for x in inputs.noise]
             )
-        are_plain = all(each is None or private.is_plain(each) for each in cotangents)
+        are_plain = all(private.is_plain(each) for each in cotangents if each is not None)
         if torch.is_grad_enabled() or not are_plain or private.in_dual_level() or private.is_building_graph():
             gradients = ctx.in_torch(passes, inputs, cotangents, None)
         else:
-            kept = Kept(dict(zip(ctx.leaves, ys, strict=True)), residuals, snapshots)
-            if any(private.version(watcher) != version for watcher, version in ctx.watchers):
+            kept = Kept(dict(zip(passes.step.kept_ys, saved, strict=False)), residuals, list(saved))
+            if private.versions(ctx.watchers) != ctx.versions:
                 kept = passes.forward(inputs)[1]
             try:
                 gradients = backward_in_engine(passes, inputs, kept, cotangents)
@@ -97,10 +98,15 @@ def apply(
     if not passes.step.trace.seeds:
         finals, kept, steps = passes.forward(inputs)
         return passes.in_own_dtypes(finals, kept), steps
-    # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.
-    flat = [leaf.clone() for leaf in inputs.carries]
-    flat += [leaf.clone() if leaf.is_inference() else leaf for leaf in inputs.xs + inputs.captured]
-    # Autograd would walk on behind an input even without a gradient, perhaps into a graph that has been freed.
-    flat = [leaf if at in passes.step.reached else leaf.detach() for at, leaf in enumerate(flat)]
+    flat, carries, reached = (
+        inputs.carries + inputs.xs + inputs.captured,
+        len(inputs.carries),
+        passes.step.reached,
+    )
+    for at, leaf in enumerate(flat):
+        # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.
+        own = leaf.clone() if at < carries or leaf.is_inference() else leaf
+        # Autograd would walk on behind an input even without a gradient, perhaps into a graph that has been freed.
+        flat[at] = own if at in reached or not own.requires_grad else own.detach()
     ran: list[int] = []
     return list(_Scan.apply(passes, in_torch(states), ran, *flat, *inputs.noise)), ran[0]

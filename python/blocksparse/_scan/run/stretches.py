@@ -37,7 +37,8 @@ def run_stretches(
     step, trace, generators = passes.step, passes.step.trace, passes.constants.generators
     draws, order, stacks = step.lowered.draws, -1 if passes.reverse else 1, []
     if not draws and step.stop is None:
-        outputs, _ = apply(passes, Inputs(carries, xs, captured, []), in_torch, states_of(generators))
+        states = states_of(generators) if generators else []
+        outputs, _ = apply(passes, Inputs(carries, xs, captured, []), in_torch, states)
         return outputs[: len(carries)], outputs[len(carries) :]
     pieces: Iterator[Leaves] = repeat(xs)
     if xs and len(known := list(_sizes(passes))) > 1:
