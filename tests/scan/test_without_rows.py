@@ -48,6 +48,20 @@ def test_a_second_pass_with_options(options):
     assert_equals_loop(step, leaf(13, 12), leaf(21, 13, 12), [weight], **options)
 
 
+def test_both_passes_use_an_operator_that_is_left_to_torch():
+    weight = leaf(12, 12, scale=0.2)
+
+    def step(h, x):
+        rotation = torch.linalg.matrix_exp(weight - weight.T)
+        h = torch.tanh(h @ rotation + x)
+        return h, h.norm() * rotation[0, 0]
+
+    arguments = step, leaf(13, 12), leaf(21, 13, 12)
+    assert_equals_loop(*arguments, [weight])
+    plan = explain(*arguments)
+    assert plan.left_to_torch and SECOND_PASS in str(plan)
+
+
 def test_a_second_pass_in_the_backward_with_a_replay():
     def step(h, rate):
         return torch.sin(h * rate), None

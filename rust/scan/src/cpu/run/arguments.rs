@@ -57,7 +57,7 @@ fn refuse<T>(problem: impl Into<String>) -> Result<T> {
 }
 
 impl Arguments<'_> {
-    /// The same steps, slices and constants, and nothing else.
+    /// The same steps, slices, constants and call-outs, and nothing else.
     pub(crate) fn without_outputs(&self) -> Self {
         Self {
             length: self.length,
@@ -71,7 +71,7 @@ impl Arguments<'_> {
             snapshots: Vec::new(),
             stacks: Vec::new(),
             sums: Vec::new(),
-            call_out: None,
+            call_out: self.call_out,
         }
     }
 
