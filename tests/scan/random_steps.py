@@ -306,7 +306,59 @@ class EffectfulStep(RandomStep, torch.nn.Module):
         return [*self.kept.values(), *self.changed, torch.tensor(self.counts), torch.rand(2)]
 
 
-def check_effects(seed):
+class InverseSlope(torch.autograd.Function):
+    """Its backward has a check, which holds."""
+
+    @staticmethod
+    def forward(ctx, a):
+        ctx.save_for_backward(a)
+        return a.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (a,) = ctx.saved_tensors
+        return gradient * torch.linalg.inv(a.cosh().square().clamp(max=1e9)[..., None, None])[..., 0, 0]
+
+
+class ErringStep(EffectfulStep):
+    """Also has operators that raise at some steps, or might."""
+
+    def moves(self):
+        return [*super().moves(), *[self.attempt, self.unused, self.checked_backward, self.of_weights] * 2]
+
+    def attempt(self):
+        self.changed.append(clock := torch.zeros((), dtype=torch.long))
+        table, first = (
+            torch.rand(self.random.choice([4, 12, 100]), dtype=self.dtype),
+            self.random.choice([0, -16]),
+        )
+        uses_result = self.random.random() < 0.5
+
+        def function(a):
+            try:
+                factor = table[clock.add_(1)[None] + first]
+            except IndexError:
+                return a.sin()
+            return a * factor[0] if uses_result else a * 1
+
+        self.emit(function, self.pick())
+
+    def unused(self):
+        function = self.random.choice(LEFT_TO_TORCH)
+        self.emit(lambda a: (function(a.reshape(a.shape or 1)), a * 1)[1], self.pick())
+
+    def checked_backward(self):
+        self.emit(InverseSlope.apply, self.pick())
+
+    def of_weights(self):
+        self.emit(lambda a, b: a * b.matrix_exp()[0, 1], self.pick(), self.weight((2, 2)))
+
+
+def check_errors(seed):
+    check_effects(seed, ErringStep)
+
+
+def check_effects(seed, kind=EffectfulStep):
     """A step with effects, through `scan`, `nn.Scan` or `while_loop`, against Python's loop."""
     rng, found = random.Random(seed), []
     way, reverse, checkpoint = (
@@ -315,7 +367,7 @@ def check_effects(seed):
         rng.choice([None, 3]),
     )
     for is_ours in (False, True):
-        step = EffectfulStep(seed)
+        step = kind(seed)
         options = {"reverse": reverse and way != "while"}
         layer, results = Scan(step, **options, checkpoint=checkpoint, backend="native"), []
 
@@ -347,7 +399,14 @@ def check_effects(seed):
 
 
 # The limits that docs/scan.md states.
-REFUSALS = "branches on", "read different values", "laid out", "needs a gradient only after"
+REFUSALS = (
+    "branches on",
+    "read different values",
+    "laid out",
+    "needs a gradient only after",
+    "catches an error",
+    "out of range",
+)
 
 
 def _natively_if_it_can(run):
@@ -363,7 +422,9 @@ def _natively_if_it_can(run):
 if __name__ == "__main__":
     os.environ["BLOCKSPARSE_STRICT"] = "1"
     (first_seed, count), mismatches = map(int, sys.argv[1:]), 0
-    for each, function in itertools.product(range(first_seed, first_seed + count), (check, check_effects)):
+    for each, function in itertools.product(
+        range(first_seed, first_seed + count), (check, check_effects, check_errors)
+    ):
         try:
             function(each)
         except Exception as error:

@@ -1,6 +1,6 @@
 import pytest
 
-from .random_steps import check, check_effects
+from .random_steps import check, check_effects, check_errors
 
 
 @pytest.mark.parametrize("seed", [*range(300), 3057, 3324])
@@ -11,3 +11,8 @@ def test_random_step_equals_the_loop(seed):
 @pytest.mark.parametrize("seed", [*range(100), 1211, 2582])
 def test_random_step_with_effects_leaves_what_the_loop_leaves(seed):
     check_effects(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_step_that_catches_errors(seed):
+    check_errors(seed)
