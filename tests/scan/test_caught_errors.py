@@ -83,6 +83,15 @@ def test_a_bad_index_is_an_error_though_nothing_depends_on_it():
         native(step_through(lambda x: (TABLE[x.long()], x)[1]), leaf(3), ramp(0, 9))
 
 
+def test_an_unused_index_beside_a_used_one_of_the_same_bounds():
+    def looked_up(x):
+        TABLE[x.long()]
+        return TABLE[(x * 0).long()] * x
+
+    with pytest.raises(IndexError):
+        native(step_through(looked_up), leaf(3), ramp(0, 9))
+
+
 def with_slope(slope):
     class Sloped(torch.autograd.Function):
         @staticmethod

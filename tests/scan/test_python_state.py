@@ -286,6 +286,14 @@ def test_a_refusal_and_explain_leave_no_trace():
     assert torch.equal(generator, torch.get_rng_state())
 
 
+def test_explain_leaves_a_changed_tensor_its_history():
+    weight = leaf(3)
+    total = weight * 3
+    explain(lambda h, x: (h + total.mul_(0.5).add_(x), None), leaf(3), leaf(50, 3))
+    assert torch.equal(total, weight * 3)
+    assert torch.autograd.grad(total.sum(), weight)[0].tolist() == [3, 3, 3]
+
+
 def test_explain_leaves_a_lazy_module_usable():
     layer = nn.LazyLinear(3)
     assert explain(lambda h, x: (layer(h + x), None), torch.zeros(3), torch.ones(20, 3)).native

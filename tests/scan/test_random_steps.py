@@ -13,6 +13,6 @@ def test_random_step_with_effects_leaves_what_the_loop_leaves(seed):
     check_effects(seed)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 1797, 1835, 1956])
 def test_random_step_that_catches_errors(seed):
     check_errors(seed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 from .. import torch_private as private
 from ..errors import describe_line
@@ -27,7 +28,7 @@ class Overwritten(NamedTuple):
     """A tensor from outside the step, as it was before the step first wrote to it."""
 
     tensor: Tensor
-    # Detached, unless the write was foreseen.
+    # With its history, if gradients are on.
     value: Tensor
     # Where its gradient went, if it needed one.
     edge: Hashable
@@ -48,6 +49,12 @@ def overwrite(tensor: Tensor, value: Tensor, counts_change: bool) -> None:
         (tensor if counts_change else tensor.data).copy_(value)
 
 
+def _copy_with_history(tensor: Tensor) -> Tensor:
+    """Autograd is off where operators are seen. It has yet to give the tensor the history of the one that runs."""
+    with enable_reentrant_dispatch(), torch.enable_grad():
+        return tensor.clone()
+
+
 def states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
     return list(map(torch.Generator.get_state, generators))
 
@@ -65,13 +72,7 @@ def stream_of(call: OperatorCall) -> Stream | None:
 class StepRecorder(Recorder):
     """Allows what a forward step may do, and notes what it takes to repeat or undo it."""
 
-    def __init__(
-        self,
-        inputs: list[Tensor],
-        rules: Callable[[Operator], Rules],
-        foreseen: Sequence[Tensor],
-        carry_count: int,
-    ) -> None:
+    def __init__(self, inputs: list[Tensor], rules: Callable[[Operator], Rules], carry_count: int) -> None:
         super().__init__(inputs, rules)
         self.draws: list[DrawSeen] = []
         self.overwritten: dict[Slot, Overwritten] = {}
@@ -84,8 +85,7 @@ class StepRecorder(Recorder):
         self._carry_count = carry_count
         self.outsiders += map(slot_at, range(len(inputs)))
         self.device = inputs[0].device if inputs else torch.device("cpu")
-        # Autograd is off where operators are seen, so a copy that keeps its history must be made beforehand.
-        self._copies = {id(tensor): tensor.clone() for tensor in foreseen}
+        self._has_gradients = torch.is_grad_enabled()
 
     def on_read(self, operator: Operator) -> None:
         """The value is in the trace, and becomes a guard."""
@@ -114,6 +114,9 @@ class StepRecorder(Recorder):
         self.obstacle = self.obstacle or f"{cause} ({describe_line(user_line())})"
 
     def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
+        # What is done to a wrapper of `torch.func` shows in the operators.
+        if not private.is_plain(tensor):
+            return
         slot = self.slot(tensor)
         if name == "detach_" and slot.index < self._carry_count:
             self.detached_carries.add(slot)
@@ -129,8 +132,8 @@ class StepRecorder(Recorder):
         for slot in owners:
             if slot not in self.overwritten:
                 tensor = self.tensor(slot)
-                value = self._copies[id(tensor)] if id(tensor) in self._copies else tensor.clone()
                 edge = edge_of(tensor) if tensor.requires_grad else None
+                value = _copy_with_history(tensor) if edge and self._has_gradients else tensor.clone()
                 self.overwritten[slot] = Overwritten(tensor, value, edge, private.version(tensor))
 
     def first_states(self) -> list[Tensor]:

@@ -98,14 +98,10 @@ class Probe:
         self.watch(step, ([], [], []))
 
     def _record(self, step: FlatStep, inputs: tuple[Leaves, Leaves, Leaves]) -> tuple[Recording, bool]:
-        earlier = self._recordings[-1].hidden if self._recordings else []
-        foreseen = [
-            each.homes[0].get() for each in earlier if each.slot in self._recordings[-1].recorder.overwritten
-        ]
         # Watching takes time, and a change in the first step is no obstacle whoever made it.
         witness = Witness() if self._recordings and has_other_threads() else None
         with witness or nullcontext():
-            recording = Recording(step, inputs, self._rules, foreseen, is_first=not self._recordings)
+            recording = Recording(step, inputs, self._rules, is_first=not self._recordings)
         is_current = self.snapshot.is_current()
         recording.close(Changes([], []) if is_current else self._changes(witness))
         return recording, is_current
@@ -200,7 +196,7 @@ class Probe:
         start = 0
         while True:
             obstacle = _obstacle(earlier)
-            # A write in place is foreseen only after it has been seen, and the first step may only make the tensor.
+            # The first step may only make a tensor, and the first carries may be parts of one that it writes to.
             may_be_set_up = (start == 0 and any(earlier.changes)) or (
                 start < 2 and not earlier.has_whole_start
             )

@@ -81,22 +81,18 @@ def check_tensor(tensor: Tensor, role: str, device: torch.device | None) -> None
 
 
 class Recording:
-    """Runs `step` once. Its inputs take the first slots: the carry, then `x`.
-
-    `foreseen` are the tensors that it is known to change in place.
-    """
+    """Runs `step` once. Its inputs take the first slots: the carry, then `x`."""
 
     def __init__(
         self,
         step: FlatStep,
         inputs: tuple[Leaves, Leaves, Leaves],
         rules: Callable[[Operator], Rules],
-        foreseen: Sequence[Tensor] = (),
         is_first: bool = False,
     ) -> None:
         self.given, x, args = inputs
         self.carry, self.x = private_copies(self.given), private_copies(x)
-        self.recorder = recorder = StepRecorder(self.carry + self.x, rules, foreseen, len(self.carry))
+        self.recorder = recorder = StepRecorder(self.carry + self.x, rules, len(self.carry))
         self._given_edges = list(map(_edge, self.carry + self.x))
         self._first_node = private.next_node_number()
         originals = {} if is_first else dict(zip(map(id, self.carry), self.given, strict=True))

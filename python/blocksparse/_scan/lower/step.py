@@ -96,8 +96,8 @@ class LoweredStep(Lowering):
         """The step may make a call only to see whether it raises. A check that never fails keeps it in the program."""
         graph, needed = self.graph, self.graph.ancestors(roots)
         for position, made in self._nodes_of.items():
-            for node in made if needed.isdisjoint(made) else ():
-                if graph.nodes[node].may_fault():
+            for node in made:
+                if node not in needed and graph.nodes[node].may_fault():
                     value = Value.of(graph, node)
                     self.failures[(value.eq(0) * value.ne(0)).to(graph.truth_kind).as_node()] = position
 
