@@ -76,6 +76,26 @@ def test_draws_follow_the_order_of_a_tensor_in_memory(draw, as_layer):
         assert_leaves_the_same(make, run)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "fill", ["normal_", "uniform_", "exponential_", "bernoulli_", "cauchy_", "log_normal_", "random_"]
+)
+def test_many_steps_draw_as_the_loop_for_any_size_and_strides(fill, dtype):
+    for shape, is_transposed in itertools.product([(1, 1), (3, 5), (4, 4), (8, 6), (7, 9)], [False, True]):
+        like, found = torch.zeros(shape, dtype=dtype), []
+        like = like.T if is_transposed else like
+
+        def step(count, _, like=like):
+            return count + 1, getattr(torch.empty_like(like), fill)()
+
+        for run in (python_loop, native):
+            torch.manual_seed(0)
+            # This leaves half of a pair of normal numbers in the generator.
+            torch.randn(1)
+            found.append([run(step, torch.zeros(()), steps=150)[1], torch.randn(3)])
+        assert all(map(torch.equal, *found))
+
+
 def through(function, length=20):
     def make():
         w = leaf(3)

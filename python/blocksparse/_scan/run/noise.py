@@ -19,6 +19,9 @@ _MOST_IN_BULK = 4096
 # torch draws normal numbers in another way from 16 on, so fewer steps than this do not show how many more would go.
 _TRIED_STEPS = 17
 
+# A shape and its strides.
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
 
 def bytes_per_step(draws: Sequence[Draw]) -> int:
     return sum(draw.type.span * draw.type.dtype.itemsize for draw in draws)
@@ -26,17 +29,16 @@ def bytes_per_step(draws: Sequence[Draw]) -> int:
 
 @lru_cache(maxsize=256)
 def _is_same_in_bulk(
-    operator: Operator, args: tuple[Any, ...], dtype: torch.dtype, sizes: tuple[int, ...]
+    operator: Operator, args: tuple[Any, ...], dtype: torch.dtype, layouts: tuple[Layout, ...]
 ) -> bool:
     """Whether one large draw gives the numbers of many small ones, and leaves the generator in the same state."""
-    found = []
-    for parts in (sizes * _TRIED_STEPS, [sum(sizes) * _TRIED_STEPS]):
+    found, total = [], sum(math.prod(shape) for shape, _ in layouts) * _TRIED_STEPS
+    for parts in (layouts * _TRIED_STEPS, [((total,), (1,))]):
         generator = torch.Generator("cpu")
-        pieces = [torch.empty(size, dtype=dtype, device="cpu") for size in parts]
-        found += [
-            torch.cat([operator(each, *args, generator=generator) for each in pieces]),
-            generator.get_state(),
-        ]
+        # The strides count: a transposed tensor gets its normal numbers in yet another way.
+        pieces = [torch.empty_strided(*layout, dtype=dtype, device="cpu") for layout in parts]
+        drawn = [operator(each, *args, generator=generator) for each in pieces]
+        found += [torch.cat([each.as_strided([each.numel()], [1]) for each in drawn]), generator.get_state()]
     return torch.equal(found[0], found[2]) and torch.equal(found[1], found[3])
 
 
@@ -59,7 +61,7 @@ def draw_noise(
         and sum(sizes) <= _MOST_IN_BULK
         and len(set(calls)) == 1
         and all(draw.type.span == size for draw, size in zip(draws, sizes, strict=True))
-        and _is_same_in_bulk(*calls[0][:3], sizes)
+        and _is_same_in_bulk(*calls[0][:3], tuple((draw.type.shape, draw.type.strides) for draw in draws))
     ):
         whole = fills[0](torch.empty(steps, sum(sizes), dtype=calls[0][2], device=device), *calls[0][1])
         noise = [
