@@ -9,7 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::chunk::Chunk;
 use crate::keys::Reading;
-use crate::products::{MOST_LANES, Rows, Strided};
+use crate::products::{MOST_LANES, Rows, Strided, spread};
 use crate::rows::copy_scaled;
 use crate::schedule::Tile;
 use crate::scores::{PerLane, Right, Scores};
@@ -43,12 +43,9 @@ fn copy_lanes<T: Real, S: Simd>(
 }
 
 #[inline(always)]
-fn transpose<T: Real, S: Simd>(simd: S, from: &[T], [rows, cols]: [usize; 2], to: &mut [T]) {
-    copy_matrix(
-        simd,
-        Matrix::row_major(from, [rows, cols]).transposed(),
-        MatrixMut::row_major(to, [cols, rows]),
-    );
+fn transpose<T: Real, S: Simd>(simd: S, from: Matrix<'_, T>, to: &mut [T], stride: usize) {
+    let [rows, cols] = from.shape();
+    copy_matrix(simd, from.transposed(), MatrixMut::new(to, [cols, rows], stride));
 }
 
 /// Writes the lanes' rows of `source`, which are dense and whole vectors, as `count` columns. Padding repeats a lane.
@@ -61,7 +58,7 @@ fn gather_transposed<T: Real, S: Simd>(
     to: &mut [T],
     count: usize,
 ) {
-    let vector = lanes::<T, S>();
+    let (vector, stride) = (lanes::<T, S>(), spread::<T>(count));
     for first in (0..count).step_by(vector) {
         let mut rows = [source.row(0); MOST_LANES];
         for (index, row) in rows[..vector].iter_mut().enumerate() {
@@ -72,8 +69,8 @@ fn gather_transposed<T: Real, S: Simd>(
                 simd,
                 #[inline(always)]
                 |index| load(simd, &rows[index][col..]) * scale,
-                &mut to[col * count + first..],
-                count,
+                &mut to[col * stride + first..],
+                stride,
             );
         }
     }
@@ -118,7 +115,8 @@ impl<T: Real> TileRows<T> {
         };
         let lanes =
             if self.form == Form::Rows { len.next_power_of_two() } else { len.next_multiple_of(vector) };
-        let stride = width.next_multiple_of(vector);
+        let padded = width.next_multiple_of(vector);
+        let stride = if self.form == Form::Columns { spread::<T>(padded) } else { padded };
         (self.width, self.stride, self.lanes) = (width, stride, lanes);
         if may_pack && self.form == Form::Rows {
             self.products.start_packed_tile(lanes);
@@ -138,29 +136,33 @@ impl<T: Real> TileRows<T> {
         let (source, scale) = (tile.rows_of(&problem.q), problem.scale);
         self.start(tile, source.shape()[1], problem.is_plain_softmax());
         if self.form != Form::Columns
-            || self.stride != self.width
+            || !self.width.is_multiple_of(self.products.vector)
             || self.width == 0
             || !source.has_dense_rows()
         {
             return self.copy(tile, &problem.q, &[scale; TILE_QUERIES]);
         }
-        let (count, transposed) = (self.lanes, self.transposed.reuse(self.width * self.lanes));
+        let (count, transposed) = (self.lanes, self.transposed.reuse(self.width * spread::<T>(self.lanes)));
         dispatch!(self.products.set, simd => gather_transposed(simd, tile, source, scale, transposed, count));
     }
 
     fn copy(&mut self, tile: &Tile<'_>, source: &Tensor<'_, T>, factors: &PerLane<T>) {
         let (len, width, stride, lanes) = (tile.len(), self.width, self.stride, self.lanes);
         let rows = self.rows.reuse(lanes * stride);
-        rows[if stride == width { len * stride } else { 0 }..].fill(T::ZERO);
+        let padded = width.next_multiple_of(self.products.vector);
+        rows[if padded == width { len * stride } else { 0 }..].fill(T::ZERO);
         dispatch!(self.products.set, simd => {
             copy_lanes(simd, tile, tile.rows_of(source), 0..len, factors, rows, stride);
             match self.form {
                 Form::Rows => {}
                 Form::Paired => {
                     let pairs = cast_slice_mut(self.transposed.reuse(stride * lanes));
-                    transpose::<f64, _>(simd, cast_slice(rows), [lanes, stride / 2], pairs);
+                    transpose::<f64, _>(simd, Matrix::row_major(cast_slice(rows), [lanes, stride / 2]), pairs, lanes);
                 }
-                Form::Columns => transpose(simd, rows, [lanes, stride], self.transposed.reuse(stride * lanes)),
+                Form::Columns => {
+                    let (from, apart) = (Matrix::new(rows, [lanes, padded], [stride, 1]), spread::<T>(lanes));
+                    transpose(simd, from, self.transposed.reuse(padded * apart), apart);
+                }
             }
         });
     }
@@ -188,9 +190,11 @@ impl<T: Real> TileRows<T> {
         let right = match self.form {
             Form::Rows => Right::Rows(Strided { data: &self.rows, count: self.lanes, stride: self.stride }),
             Form::Paired => Right::Paired(&self.transposed[..self.width * self.lanes]),
-            Form::Columns => {
-                Right::Columns(Strided { data: &self.transposed, count: self.width, stride: self.lanes })
-            }
+            Form::Columns => Right::Columns(Strided {
+                data: &self.transposed,
+                count: self.width,
+                stride: spread::<T>(self.lanes),
+            }),
         };
         self.products.multiply(chunk, keys, right);
     }
