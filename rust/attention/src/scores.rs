@@ -53,9 +53,7 @@ impl<T: Real> Scores<T> {
     }
 
     pub fn start_tile(&mut self, tile_lanes: usize) {
-        // An odd number of cache lines from row to row spreads a column over all the sets of the cache.
-        let (width, line) = (tile_lanes.next_multiple_of(self.vector), 64 / size_of::<T>());
-        self.set_stride(if width.is_multiple_of(4 * line) { width + line } else { width });
+        self.set_stride(products::spread::<T>(tile_lanes.next_multiple_of(self.vector)));
     }
 
     /// Packs rows of a few lanes, a power of two, without gaps, so that a vector holds several keys. Of the passes,
