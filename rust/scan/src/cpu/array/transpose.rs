@@ -57,9 +57,9 @@ impl Crossing {
                 let target = target.wrapping_offset(down * outer.2 + across * inner.2);
                 let vectors = transposed::<T, S>(
                     simd,
-                    // SAFETY: the square lies within both loops, and this row of it is dense in the source.
                     #[inline(always)]
                     |row| {
+                        // SAFETY: the square lies within both loops, and this row of it is dense in the source.
                         load(simd, unsafe { from_raw_parts(source.offset(row as isize * writing.1), lanes) })
                     },
                 );
