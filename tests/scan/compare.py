@@ -133,5 +133,9 @@ def assert_falls_back(make_step, cause, xs=None):
         scan(make_step(), init, xs, backend="native")
 
 
+def ramp(first, last):
+    return torch.linspace(first, last, 100, dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
+
+
 def leaf(*shape, dtype=torch.float64, scale=1.0):
     return (scale * torch.randn(shape, dtype=torch.float64)).to(dtype).requires_grad_()

@@ -6,13 +6,18 @@ from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, UnsupportedError, scan
 
-from .compare import assert_equals_loop, assert_falls_back, assert_same, gradients, leaf, native, python_loop
+from .compare import (
+    assert_equals_loop,
+    assert_falls_back,
+    assert_same,
+    gradients,
+    leaf,
+    native,
+    python_loop,
+    ramp,
+)
 
 TABLE = torch.linspace(-1, 1, 5, dtype=torch.float64)
-
-
-def ramp(first, last):
-    return torch.linspace(first, last, 100, dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
 
 
 def step_through(function):

@@ -20,6 +20,7 @@ from .compare import (
     gradients,
     leaf,
     python_loop,
+    ramp,
     seed_everything,
 )
 
@@ -278,7 +279,7 @@ def own_noise(like: torch.Tensor) -> torch.Tensor:
 
 
 def test_a_custom_operator_that_draws_without_saying_so():
-    silent_at_first = torch.linspace(-1, 1, 100, dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
+    silent_at_first = ramp(-1, 1)
     assert_falls_back(through(lambda x: x + spikes(x.detach())), "lacks the tag", silent_at_first)
 
 

@@ -172,19 +172,9 @@ def in_c_number():
     return lambda: setattr(count, "value", count.value + 1) or count.value
 
 
-class Counter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.count = 0
-
-    def forward(self):
-        self.count += 1
-        return self.count
-
-
 def in_script_module():
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit._script.script(Counter())
+        return torch.jit._script.script(Ticker())
 
 
 def from_iterator(make):

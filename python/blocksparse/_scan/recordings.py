@@ -217,8 +217,8 @@ class Recordings(Unwatched):
             for each in snapshot.holders
             if not each.is_global and each.access is not OPAQUE and each.root not in shared_generators()
         ]
-        hidden = [homes[0].get() for homes in bound.homes]
-        tensors = Snapshot(holders).tensors() | dict(zip(map(id, fixed), fixed, strict=True))
+        watched, hidden = Snapshot(holders), [homes[0].get() for homes in bound.homes]
+        tensors = watched.tensors() | dict(zip(map(id, fixed), fixed, strict=True))
         for each in hidden:
             tensors.pop(id(each), None)
         assert snapshot.search is not None
@@ -232,7 +232,7 @@ class Recordings(Unwatched):
                 ],
                 generator_states=None,
             ),
-            snapshot=Snapshot(holders),
+            snapshot=watched,
             reached=reached,
             reached_state=reached.read(),
             arguments=arguments,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// The processor streams the rest of a longer row by itself.
 const MOST_BYTES: usize = 8 * CACHE_LINE;

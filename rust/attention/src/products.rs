@@ -6,12 +6,10 @@ use std::ops::Range;
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{InstructionSet, Real, Vector, Write, dispatch, lanes, load, splat, store};
 
-use crate::ahead::{Ahead, between};
+use crate::ahead::{Ahead, CACHE_LINE, between};
 
 /// The most lanes in a vector.
 pub const MOST_LANES: usize = 16;
-
-const LINE: usize = 64;
 
 /// A deeper product is cut up, so that its right operand stays in the L1 cache.
 const DEPTH: usize = 256;
@@ -19,7 +17,11 @@ const DEPTH: usize = 256;
 /// The stride for rows of `len` that a product reads many times over. At a multiple of four cache lines they would
 /// fall into a quarter of the L1 cache's sets, or fewer, and evict each other.
 pub fn spread<T>(len: usize) -> usize {
-    if (len * size_of::<T>()).is_multiple_of(4 * LINE) { len + LINE / size_of::<T>() } else { len }
+    if (len * size_of::<T>()).is_multiple_of(4 * CACHE_LINE) {
+        len + CACHE_LINE / size_of::<T>()
+    } else {
+        len
+    }
 }
 
 /// Row `i` starts at `data[starts[i]]`.

@@ -98,15 +98,11 @@ def apply(
     if not passes.step.trace.seeds:
         finals, kept, steps = passes.forward(inputs)
         return passes.in_own_dtypes(finals, kept), steps
-    flat, carries, reached = (
-        inputs.carries + inputs.xs + inputs.captured,
-        len(inputs.carries),
-        passes.step.reached,
-    )
-    for at, leaf in enumerate(flat):
+    flat = []
+    for at, leaf in enumerate(inputs.carries + inputs.xs + inputs.captured):
         # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.
-        own = leaf.clone() if at < carries or leaf.is_inference() else leaf
+        own = leaf.clone() if at < len(inputs.carries) or leaf.is_inference() else leaf
         # Autograd would walk on behind an input even without a gradient, perhaps into a graph that has been freed.
-        flat[at] = own if at in reached or not own.requires_grad else own.detach()
+        flat.append(own if at in passes.step.reached or not own.requires_grad else own.detach())
     ran: list[int] = []
     return list(_Scan.apply(passes, in_torch(states), ran, *flat, *inputs.noise)), ran[0]
