@@ -1,66 +1,85 @@
-//! Prefetching for tiles of listed queries, whose rows lie where the processor cannot guess.
+//! Prefetching. The products leave memory idle, so the rows that are needed next are asked for while they run.
 
 use std::ops::Range;
 
+use blocksparse_simd::prefetch;
+
 pub const CACHE_LINE: usize = 64;
 
-/// The processor streams the rest of a longer row by itself.
-const MOST_BYTES: usize = 8 * CACHE_LINE;
+/// What one request covers.
+const PIECE: usize = 4 * CACHE_LINE;
 
-/// Rows that will be read soon.
-#[derive(Clone, Copy)]
-pub struct Ahead<'a, T> {
-    /// Never read through, so the rows may be written meanwhile.
-    data: *const T,
-    starts: &'a [usize],
-    width: usize,
+/// The processor streams the rest of a longer row by itself.
+const MOST_BYTES: usize = 2 * PIECE;
+
+/// A product's steps between requests. Many requests at once would stall it as long as the loads themselves.
+const STRETCH: usize = 16;
+
+/// A stack of addresses: the next tile's rows, and above them this chunk's. Nothing is read through them.
+#[derive(Default)]
+pub struct Ahead {
+    pieces: Vec<usize>,
+    /// At most this many of them belong to the next tile.
+    of_tile: usize,
 }
 
-impl<'a, T> Ahead<'a, T> {
-    pub fn new(data: &[T], starts: &'a [usize], width: usize) -> Self {
-        Self { data: data.as_ptr(), starts, width }
+impl Ahead {
+    pub fn start_tile(&mut self) {
+        self.pieces.clear();
+        self.of_tile = usize::MAX;
     }
 
-    #[inline(always)]
-    fn request(&self, row: usize) {
-        let Some(&start) = self.starts.get(row) else { return };
-        let (row, mut offset) = (self.data.wrapping_add(start).cast::<i8>(), 0);
-        while offset < (self.width * size_of::<T>()).min(MOST_BYTES) {
-            request_line(row.wrapping_add(offset));
-            offset += CACHE_LINE;
+    /// Forgets what the last chunk had no time to ask for.
+    pub fn start_chunk(&mut self) {
+        self.of_tile = self.of_tile.min(self.pieces.len());
+        self.pieces.truncate(self.of_tile);
+    }
+
+    /// Adds runs of rows that have `width` elements and lie `stride` apart. They may be past the end of `data`.
+    #[inline]
+    pub fn push<T>(
+        &mut self,
+        data: &[T],
+        first: usize,
+        runs: impl Iterator<Item = Range<usize>> + Clone,
+        [stride, width]: [usize; 2],
+    ) {
+        let [first, stride, width] = [first, stride, width].map(|count| count * size_of::<T>());
+        let (first, step) = (data.as_ptr().expose_provenance() + first, stride.max(PIECE));
+        for offset in (0..width.min(MOST_BYTES)).step_by(PIECE) {
+            for run in runs.clone() {
+                let mut start = run.start * stride;
+                while start < run.end * stride {
+                    self.pieces.push(first + offset + start);
+                    start += step;
+                }
+            }
         }
     }
-}
 
-/// Cuts `0..steps` into a stretch for each of `rows`, and asks for that row of every list before it. All the requests
-/// at once would stall the processor as long as the loads themselves.
-#[inline(always)]
-pub fn between<T>(
-    lists: &[Ahead<'_, T>],
-    rows: Range<usize>,
-    steps: usize,
-) -> impl Iterator<Item = Range<usize>> {
-    let stretch = if lists.is_empty() { steps } else { steps.div_ceil(rows.len()) };
-    let (mut start, mut row) = (0, rows.start);
-    std::iter::from_fn(
-        #[inline(always)]
-        move || {
-            let range = Some(start..steps.min(start + stretch)).filter(|range| !range.is_empty())?;
-            for list in lists {
-                list.request(row);
-            }
-            (start, row) = (range.end, row + 1);
-            Some(range)
-        },
-    )
+    /// Cuts the steps of a product into stretches, and asks for `pace` pieces before each.
+    #[inline(always)]
+    pub fn between(&mut self, steps: usize, pace: usize) -> impl Iterator<Item = Range<usize>> {
+        let mut start = 0;
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                if start == steps {
+                    return None;
+                }
+                let end = if self.pieces.is_empty() { steps } else { steps.min(start + STRETCH) };
+                for _ in 0..pace {
+                    self.pieces.pop().inspect(|&piece| request(piece));
+                }
+                Some(std::mem::replace(&mut start, end)..end)
+            },
+        )
+    }
 }
 
 #[inline(always)]
-#[allow(unsafe_code)]
-fn request_line(_address: *const i8) {
-    // SAFETY: every x86-64 has SSE, and a prefetch reads nothing and cannot fault.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address);
+fn request(piece: usize) {
+    for line in 0..PIECE / CACHE_LINE {
+        prefetch(std::ptr::with_exposed_provenance::<u8>(piece + line * CACHE_LINE));
     }
 }

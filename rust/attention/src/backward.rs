@@ -17,7 +17,7 @@ use blocksparse_simd::{
 
 use crate::ahead::Ahead;
 use crate::chunk::{CHUNK_KEYS, Chunk};
-use crate::keys::{Fetcher, scaled};
+use crate::keys::{Fetcher, Reading, scaled};
 use crate::products::{RowsMut, multiply};
 use crate::rows::{TileTarget, add, dot, scale_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
@@ -95,7 +95,9 @@ pub fn backward<T: Real>(
         |worker, (part, mut targets)| {
             [&mut targets.k, &mut targets.v, &mut targets.bias].into_iter().flatten().for_each(Share::clear);
             targets.alibi.iter_mut().for_each(|terms| terms.fill(T::ZERO));
-            part.iter().for_each(|job| worker.run(problem, saved, job, &mut targets));
+            for (index, job) in part.iter().enumerate() {
+                worker.run(problem, saved, job, part.get(index + 1), &mut targets);
+            }
         },
     );
     sums.into_iter().flatten().for_each(|sum| sum.add_spills(executor));
@@ -139,12 +141,14 @@ struct Worker<'a, T> {
     keys: Fetcher<T>,
     values: Fetcher<T>,
     by_lane: AlignedVec<T>,
+    room: AlignedVec<T>,
+    ahead: Ahead,
     patience: Patience<'a>,
 }
 
 impl<'a, T: Real> Worker<'a, T> {
     fn new(problem: &Problem<'_, T>, executor: &'a dyn Executor) -> Self {
-        let ([pulls, by_lane], (visible, chunk)) = Default::default();
+        let ([pulls, by_lane, room], (visible, chunk)) = Default::default();
         let mut scorer = Scorer::new();
         scorer.slopes = problem.softcap.map(|_| Scores::new());
         let (grads, patience) = (TileRows::new(), Patience::new(executor));
@@ -157,6 +161,8 @@ impl<'a, T: Real> Worker<'a, T> {
             keys: Fetcher::new(),
             values: Fetcher::new(),
             by_lane,
+            room,
+            ahead: Ahead::default(),
             patience,
         }
     }
@@ -166,16 +172,24 @@ impl<'a, T: Real> Worker<'a, T> {
         problem: &Problem<'_, T>,
         saved: &Saved<'_, T>,
         job: &Job<'_>,
+        next_job: Option<&Job<'_>>,
         targets: &mut Targets<'_, T>,
     ) {
         self.pulls.reuse(job.rows.len());
-        let (mut tiles, mut starts) = (job.tiles().peekable(), [[0; TILE_QUERIES]; 2]);
-        while let Some(tile) = tiles.next() {
-            let [of_q, of_grad] = &mut starts;
-            let next = tiles.peek().and_then(|next| {
-                Some([next.ahead_in(&problem.q, of_q)?, next.ahead_in(&saved.grad_out, of_grad)?])
-            });
-            self.differentiate(problem, saved, &tile, targets, next.as_ref().map_or(&[], |lists| lists));
+        for (tile, next) in job.tiles_before(next_job) {
+            let ahead = &mut self.ahead;
+            ahead.start_tile();
+            if let Some(next) = next {
+                if let Some(rows) = &targets.q {
+                    next.request_result(rows, job.rows.start, problem.q.shape[3], ahead);
+                }
+                if next.adjacent_places().is_some() {
+                    next.request_result(saved.out, 0, problem.v.shape()[3], ahead);
+                }
+                next.request(&problem.q, ahead);
+                next.request(&saved.grad_out, ahead);
+            }
+            self.differentiate(problem, saved, &tile, targets);
         }
         if let Some(rest) = &mut targets.alibi {
             take(rest, job.rows.len());
@@ -223,21 +237,30 @@ impl<'a, T: Real> Worker<'a, T> {
         saved: &Saved<'_, T>,
         tile: &Tile<'_>,
         targets: &mut Targets<'_, T>,
-        mut next: &[Ahead<'_, T>],
     ) {
         let [shift, pull] = self.load(problem, saved, tile);
-        let Self { scorer, grads, visible, chunk, keys, values, by_lane, patience, .. } = self;
+        let Self { scorer, grads, visible, chunk, keys, values, by_lane, room, ahead, patience, .. } = self;
         let Problem { k, v, normalize, .. } = problem;
         let spans = visible.spans(problem, tile);
         let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
         let plane = |shape| plane_of(problem, tile.batch, tile.head, shape);
-        let mut grad_q = targets.q.as_deref_mut().map(|rows| TileTarget::new(tile, rows, problem.q.shape[3]));
+        let mut grad_q =
+            targets.q.as_deref_mut().map(|rows| TileTarget::new(tile, rows, problem.q.shape[3], room));
 
         chunk.for_each(spans, tile, |chunk| {
             patience.tick();
-            let keys = keys.fetch(k, k_plane, &chunk.runs, chunk.reading_for_lanes());
-            scorer.score(problem, tile, chunk, keys);
-            grads.multiply(values.fetch(v, v_plane, &chunk.runs, grads.reading()), chunk);
+            ahead.start_chunk();
+            if chunk.has_time_to_prefetch() {
+                for (share, shape) in [(&mut targets.k, k.shape()), (&mut targets.v, v.shape())] {
+                    if let Some(share) = share {
+                        ahead.push(share.plane(plane(shape)), 0, chunk.runs.iter().cloned(), [shape[3]; 2]);
+                    }
+                }
+                v.request(v_plane, &chunk.runs, ahead);
+            }
+            let keys = keys.fetch(k, k_plane, &chunk.runs, Reading::Vectors);
+            scorer.score(problem, tile, chunk, keys, ahead);
+            grads.multiply(values.fetch(v, v_plane, &chunk.runs, grads.reading()), chunk, ahead);
             let weights = &mut scorer.queries.products;
             problem.dropout.inspect(|dropout| dropout.apply(tile, chunk, &mut grads.products));
             weights.differentiate(&mut grads.products, chunk, *normalize, &shift, &pull);
@@ -247,7 +270,7 @@ impl<'a, T: Real> Worker<'a, T> {
             }
 
             if let Some(share) = &mut targets.v {
-                add_to_keys(share.plane(plane(v.shape())), v.shape()[3], chunk, weights, grads);
+                add_to_keys(share.plane(plane(v.shape())), v.shape()[3], chunk, weights, grads, ahead);
             }
             if let Some(share) = &mut targets.bias {
                 let shape = targets.bias_shape;
@@ -267,7 +290,7 @@ impl<'a, T: Real> Worker<'a, T> {
                 softcap::differentiate(chunk, &mut grads.products, slopes);
             }
             if let Some(sums) = &mut grad_q {
-                sums.add(chunk, &grads.products, keys, std::mem::take(&mut next));
+                sums.add(chunk, &grads.products, keys, ahead);
             }
             if let Some(share) = &mut targets.k {
                 add_to_keys(
@@ -276,6 +299,7 @@ impl<'a, T: Real> Worker<'a, T> {
                     chunk,
                     &grads.products,
                     &scorer.queries,
+                    ahead,
                 );
             }
         });
@@ -289,10 +313,11 @@ fn add_to_keys<T: Real>(
     chunk: &Chunk,
     by_key: &Scores<T>,
     by_lane: &TileRows<T>,
+    ahead: &mut Ahead,
 ) {
     let mut starts = [0; CHUNK_KEYS];
     let target = RowsMut { data: plane, starts: scaled(&chunk.runs, width, &mut starts), width };
-    multiply(by_key.set, by_key.by_key(chunk), by_lane.of_chunk(chunk), target, Write::Accumulate);
+    multiply(by_key.set, by_key.by_key(chunk), by_lane.of_chunk(chunk), target, Write::Accumulate, ahead);
 }
 
 fn add_to_bias<T: Real>(

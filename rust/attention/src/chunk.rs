@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use crate::Span;
-use crate::keys::Reading;
 use crate::schedule::Tile;
 use crate::span::{lane_hull, lane_mask};
 
@@ -83,9 +82,9 @@ impl Chunk {
         })
     }
 
-    /// How a product that adds to a row for each lane reads the keys or values.
-    pub fn reading_for_lanes(&self) -> Reading {
-        if self.lanes.len() > PANEL { Reading::VectorsOften } else { Reading::Vectors }
+    /// Whether the products last long enough to hide the fetching of other rows.
+    pub fn has_time_to_prefetch(&self) -> bool {
+        self.lanes.len() >= PANEL
     }
 
     /// The slot of each row.

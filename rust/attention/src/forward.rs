@@ -3,11 +3,11 @@
 //! A query's sums, shift and total wait in the outputs from one of its tiles to the next, and are finished when its
 //! band is.
 
-use blocksparse_simd::{Executor, Real, dispatch, for_each};
+use blocksparse_simd::{AlignedVec, Executor, Real, dispatch, for_each};
 
 use crate::ahead::Ahead;
 use crate::chunk::Chunk;
-use crate::keys::Fetcher;
+use crate::keys::{Fetcher, Reading};
 use crate::rows::{TileTarget, divide_rows};
 use crate::schedule::{self, Job, Patience, Tile, take};
 use crate::scorer::Scorer;
@@ -51,8 +51,8 @@ pub fn forward<T: Real>(problem: &Problem<'_, T>, mut outputs: Outputs<'_, T>, e
         work,
         || Worker::new(executor),
         |worker, (part, mut outputs)| {
-            for job in part {
-                worker.run(problem, job, outputs.take(job.rows.len(), width));
+            for (index, job) in part.iter().enumerate() {
+                worker.run(problem, job, part.get(index + 1), outputs.take(job.rows.len(), width));
             }
         },
     );
@@ -65,6 +65,8 @@ struct Worker<'a, T> {
     fetcher: Fetcher<T>,
     /// The tile's shifts and totals, and the factors by which its sums shrink when a shift moves.
     per_lane: [PerLane<T>; 3],
+    room: AlignedVec<T>,
+    ahead: Ahead,
     patience: Patience<'a>,
 }
 
@@ -77,18 +79,29 @@ impl<'a, T: Real> Worker<'a, T> {
             chunk,
             fetcher: Fetcher::new(),
             per_lane: [[T::ZERO; TILE_QUERIES]; 3],
+            room: AlignedVec::default(),
+            ahead: Ahead::default(),
             patience: Patience::new(executor),
         }
     }
 
-    fn run(&mut self, problem: &Problem<'_, T>, job: &Job<'_>, mut outputs: Outputs<'_, T>) {
+    fn run(
+        &mut self,
+        problem: &Problem<'_, T>,
+        job: &Job<'_>,
+        next_job: Option<&Job<'_>>,
+        mut outputs: Outputs<'_, T>,
+    ) {
         // The least finite shift, not minus infinity, so that a masked score less the shift is never NaN.
         outputs.shift.fill(T::min_value());
         outputs.total.fill(T::ZERO);
-        let (mut tiles, mut starts) = (job.tiles().peekable(), [0; TILE_QUERIES]);
-        while let Some(tile) = tiles.next() {
-            let next = tiles.peek().and_then(|next| next.ahead_in(&problem.q, &mut starts));
-            self.attend(problem, &tile, &mut outputs, next.as_slice());
+        for (tile, next) in job.tiles_before(next_job) {
+            self.ahead.start_tile();
+            if let Some(next) = next {
+                next.request_result(outputs.out, job.rows.start, problem.v.shape()[3], &mut self.ahead);
+                next.request(&problem.q, &mut self.ahead);
+            }
+            self.attend(problem, &tile, &mut outputs);
         }
         if problem.normalize != Normalize::Softmax {
             let least = if problem.normalize == Normalize::L1 { T::from_f64(L1_EPSILON) } else { T::ONE };
@@ -99,14 +112,17 @@ impl<'a, T: Real> Worker<'a, T> {
         dispatch!(_simd => divide_rows(outputs.out, outputs.total));
     }
 
-    fn attend(
-        &mut self,
-        problem: &Problem<'_, T>,
-        tile: &Tile<'_>,
-        outputs: &mut Outputs<'_, T>,
-        mut next: &[Ahead<'_, T>],
-    ) {
-        let Self { scorer, visible, chunk, fetcher, per_lane: [shift, total, factors], patience } = self;
+    fn attend(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, outputs: &mut Outputs<'_, T>) {
+        let Self {
+            scorer,
+            visible,
+            chunk,
+            fetcher,
+            per_lane: [shift, total, factors],
+            room,
+            ahead,
+            patience,
+        } = self;
         let Problem { k, v, normalize, .. } = problem;
         let (width, spans) = (v.shape()[3], visible.spans(problem, tile));
         let [k_plane, v_plane] = [k, v].map(|keys| [tile.batch, problem.head_of(keys, tile.head)]);
@@ -115,15 +131,20 @@ impl<'a, T: Real> Worker<'a, T> {
         });
         let mut is_first = tile.adjacent_places().is_some();
         scorer.queries.load_to_multiply(problem, tile);
-        let mut sums = TileTarget::new(tile, outputs.out, width);
+        let mut sums = TileTarget::new(tile, outputs.out, width, room);
 
         chunk.for_each(spans, tile, |chunk| {
             patience.tick();
+            ahead.start_chunk();
+            if chunk.has_time_to_prefetch() {
+                v.request(v_plane, &chunk.runs, ahead);
+            }
             scorer.score(
                 problem,
                 tile,
                 chunk,
                 fetcher.fetch(k, k_plane, &chunk.runs, scorer.queries.reading()),
+                ahead,
             );
             let weights = &mut scorer.queries.products;
             match normalize {
@@ -138,8 +159,8 @@ impl<'a, T: Real> Worker<'a, T> {
             if let Some(dropout) = &problem.dropout {
                 dropout.apply(tile, chunk, weights);
             }
-            sums.add(chunk, weights, fetcher.fetch(v, v_plane, &chunk.runs, chunk.reading_for_lanes()), next);
-            (is_first, next) = (false, &[]);
+            sums.add(chunk, weights, fetcher.fetch(v, v_plane, &chunk.runs, Reading::Vectors), ahead);
+            is_first = false;
         });
 
         if *normalize != Normalize::Softmax {

@@ -6,6 +6,7 @@ use blocksparse_simd::{AlignedVec, InstructionSet, Matrix, Real, dispatch};
 use half::slice::HalfFloatSliceExt;
 
 use crate::Tensor;
+use crate::ahead::Ahead;
 use crate::chunk::CHUNK_KEYS;
 use crate::products::Rows;
 
@@ -25,6 +26,19 @@ impl<T> Keys<'_, T> {
             Self::BFloat16(tensor) | Self::Float16(tensor) => tensor.shape,
         }
     }
+
+    /// Asks for the rows `runs` of one head.
+    pub(crate) fn request(&self, plane: [usize; 2], runs: &[Range<usize>], ahead: &mut Ahead) {
+        match self {
+            Self::Real(tensor) => request(tensor, plane, runs, ahead),
+            Self::BFloat16(tensor) | Self::Float16(tensor) => request(tensor, plane, runs, ahead),
+        }
+    }
+}
+
+fn request<E>(tensor: &Tensor<'_, E>, [batch, head]: [usize; 2], runs: &[Range<usize>], ahead: &mut Ahead) {
+    let Tensor { data, shape, strides } = *tensor;
+    ahead.push(data, batch * strides[0] + head * strides[1], runs.iter().cloned(), [strides[2], shape[3]]);
 }
 
 /// How the fetched rows will be read.
@@ -33,8 +47,6 @@ pub enum Reading {
     Elements,
     /// In whole vectors, so they must be padded with zeros.
     Vectors,
-    /// Likewise, and many times over, so they must not evict each other from the L1 cache.
-    VectorsOften,
 }
 
 /// One thread's room for a chunk's rows.
@@ -59,23 +71,17 @@ impl<T: Real> Fetcher<T> {
         runs: &[Range<usize>],
         reading: Reading,
     ) -> Rows<'a, T> {
-        // Rows this far apart fall into a quarter of the cache's sets, or fewer.
-        let is_aliased = |stride: usize| {
-            reading == Reading::VectorsOften && (stride * size_of::<T>()).is_multiple_of(1024)
-        };
         let width = keys.shape()[3];
         let padded = (width + self.vector - 1) & !(self.vector - 1);
         if let Keys::Real(Tensor { data, strides, .. }) = *keys
             && width > 0
             && (strides[3] == 1 || width == 1)
             && (reading == Reading::Elements || padded == width)
-            && !is_aliased(strides[2])
         {
             let data = &data[batch * strides[0] + head * strides[1]..];
             return Rows { data, starts: scaled(runs, strides[2], &mut self.starts) };
         }
-        let (count, stride) =
-            (runs.iter().map(Range::len).sum(), padded + if is_aliased(padded) { self.vector } else { 0 });
+        let (count, stride) = (runs.iter().map(Range::len).sum(), padded);
         let target = self.buffer.reuse(count * stride);
         dispatch!(self.set, _simd => match keys {
             Keys::Real(tensor) => gather(tensor.plane(batch, head), runs, target, stride, copy),

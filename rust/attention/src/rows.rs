@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Real, dispatch, lanes, load, splat, store};
+use blocksparse_simd::{AlignedVec, Real, dispatch, lanes, load, splat, store};
 
 use crate::TILE_QUERIES;
 use crate::ahead::Ahead;
@@ -83,31 +83,29 @@ pub struct TileTarget<'a, T> {
     data: &'a mut [T],
     starts: [usize; TILE_QUERIES],
     width: usize,
+    room: &'a mut AlignedVec<T>,
 }
 
 impl<'a, T: Real> TileTarget<'a, T> {
     /// A tile of adjacent queries is the first to reach its rows, and clears them.
-    pub fn new(tile: &Tile<'_>, data: &'a mut [T], width: usize) -> Self {
+    pub fn new(tile: &Tile<'_>, data: &'a mut [T], width: usize, room: &'a mut AlignedVec<T>) -> Self {
         if let Some(places) = tile.adjacent_places() {
             data[places.start * width..places.end * width].fill(T::ZERO);
         }
         let mut starts = [0; TILE_QUERIES];
         tile.for_each_place(|lane, place| starts[lane] = place * width);
-        Self { data, starts, width }
+        Self { data, starts, width, room }
     }
 
-    /// Adds each lane's sum of `rows`, weighted by its scores. `next` are up to two lists of rows that the next tile will load.
-    pub fn add(&mut self, chunk: &Chunk, scores: &Scores<T>, rows: Rows<'_, T>, next: &[Ahead<'_, T>]) {
+    /// Adds each lane's sum of `rows`, weighted by its scores.
+    pub fn add(&mut self, chunk: &Chunk, scores: &Scores<T>, rows: Rows<'_, T>, ahead: &mut Ahead) {
         let starts = &self.starts[chunk.lanes.clone()];
-        // Before a listed tile comes another, as a rule, and then this one's rows are scattered too.
-        let mut lists = [Ahead::new(self.data, starts, self.width); 3];
-        lists[1..=next.len()].copy_from_slice(next);
-        let ahead = if next.is_empty() { next } else { &lists[..=next.len()] };
         add_transposed(
             scores.set,
             scores.by_lane(chunk),
             rows,
             RowsMut { data: self.data, starts, width: self.width },
+            self.room,
             ahead,
         );
     }

@@ -30,7 +30,13 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
+    /// Each tile, with the one that follows it in this job or the next.
+    pub fn tiles_before(&self, next: Option<&Self>) -> impl Iterator<Item = (Tile<'a>, Option<Tile<'a>>)> {
+        let following = self.tiles().skip(1).map(Some).chain([next.and_then(|job| job.tiles().next())]);
+        self.tiles().zip(following)
+    }
+
+    fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
         let Self { batch, head, heads, plan, band, .. } = *self;
         let first_row = self.rows.start;
         plan.tiles[band.tiles.clone()].iter().map(move |planned| Tile {
@@ -100,16 +106,23 @@ impl Tile<'_> {
         matches!(self.queries, Queries::Adjacent { .. }).then(|| self.place(0)..self.place(0) + self.len())
     }
 
-    /// The rows of listed queries in a tensor that is laid out like the queries.
-    pub fn ahead_in<'a, T>(
-        &self,
-        tensor: &Tensor<'a, T>,
-        starts: &'a mut [usize; TILE_QUERIES],
-    ) -> Option<Ahead<'a, T>> {
-        let Queries::Listed(queries) = self.queries else { return None };
-        let first = self.batch * tensor.strides[0] + self.head * tensor.strides[1];
-        starts.iter_mut().zip(queries).for_each(|(start, query)| *start = first + query * tensor.strides[2]);
-        Some(Ahead::new(tensor.data, &starts[..queries.len()], tensor.shape[3]))
+    /// The lanes' places, in runs.
+    fn runs(&self) -> impl Iterator<Item = Range<usize>> + Clone {
+        let (count, len) = if self.adjacent_places().is_some() { (1, self.len()) } else { (self.len(), 1) };
+        (0..count).map(move |lane| self.place(lane)..self.place(lane) + len)
+    }
+
+    /// Asks for the lanes' rows of a tensor that is laid out like the queries.
+    pub fn request<T>(&self, tensor: &Tensor<'_, T>, ahead: &mut Ahead) {
+        let [by_batch, by_head, by_query, _] = tensor.strides;
+        let first = self.batch * by_batch + self.head * by_head + self.first_query * by_query;
+        let stride = if self.heads > 1 { by_head } else { by_query };
+        ahead.push(tensor.data, first, self.runs(), [stride, tensor.shape[3]]);
+    }
+
+    /// Likewise for a result, of which `rows` starts at row number `origin`.
+    pub fn request_result<T>(&self, rows: &[T], origin: usize, width: usize, ahead: &mut Ahead) {
+        ahead.push(rows, (self.first_row - origin) * width, self.runs(), [width; 2]);
     }
 
     /// The rows of a tensor that is laid out like the queries, such that a lane's row is its place.

@@ -7,6 +7,7 @@ use blocksparse_simd::{
 };
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::ahead::Ahead;
 use crate::chunk::Chunk;
 use crate::keys::Reading;
 use crate::products::{MOST_LANES, Rows, Strided, spread};
@@ -186,7 +187,7 @@ impl<T: Real> TileRows<T> {
     }
 
     /// Fills `products` with `keys` times the transposed rows.
-    pub fn multiply(&mut self, keys: Rows<'_, T>, chunk: &Chunk) {
+    pub fn multiply(&mut self, keys: Rows<'_, T>, chunk: &Chunk, ahead: &mut Ahead) {
         let right = match self.form {
             Form::Rows => Right::Rows(Strided { data: &self.rows, count: self.lanes, stride: self.stride }),
             Form::Paired => Right::Paired(&self.transposed[..self.width * self.lanes]),
@@ -196,7 +197,7 @@ impl<T: Real> TileRows<T> {
                 stride: spread::<T>(self.lanes),
             }),
         };
-        self.products.multiply(chunk, keys, right);
+        self.products.multiply(chunk, keys, right, ahead);
     }
 }
 
@@ -221,8 +222,15 @@ impl<T: Real> Scorer<T> {
     }
 
     /// Leaves the chunk's scores in `queries.products`. Masked ones are those that give no weight.
-    pub fn score(&mut self, problem: &Problem<'_, T>, tile: &Tile<'_>, chunk: &Chunk, keys: Rows<'_, T>) {
-        self.queries.multiply(keys, chunk);
+    pub fn score(
+        &mut self,
+        problem: &Problem<'_, T>,
+        tile: &Tile<'_>,
+        chunk: &Chunk,
+        keys: Rows<'_, T>,
+        ahead: &mut Ahead,
+    ) {
+        self.queries.multiply(keys, chunk, ahead);
         if let Some(cap) = problem.softcap {
             softcap::apply(cap, chunk, &mut self.queries.products, self.slopes.as_mut());
         }

@@ -1,5 +1,6 @@
 //! A chunk's scores, a row for each key and a lane for each query, and the vector passes over them.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
@@ -7,6 +8,7 @@ use blocksparse_simd::{
     AlignedVec, InstructionSet, Matrix, Real, Vector, Write, dispatch, lanes, load, splat, store,
 };
 
+use crate::ahead::Ahead;
 use crate::chunk::{CHUNK_KEYS, Chunk};
 use crate::dots::dots;
 use crate::exp::exp;
@@ -91,7 +93,7 @@ impl<T: Real> Scores<T> {
     }
 
     /// Fills the chunk's rows with the products of `keys` and each lane.
-    pub fn multiply(&mut self, chunk: &Chunk, keys: Rows<'_, T>, right: Right<'_, T>) {
+    pub fn multiply(&mut self, chunk: &Chunk, keys: Rows<'_, T>, right: Right<'_, T>, ahead: &mut Ahead) {
         let (set, lanes) = (self.set, self.whole_vectors(chunk));
         let (data, starts) = (&mut self.data[lanes.start..], &self.starts[..chunk.len]);
         let target = RowsMut { data, starts, width: lanes.len() };
@@ -100,7 +102,7 @@ impl<T: Real> Scores<T> {
             Right::Paired(columns) => products::multiply_paired(set, keys, columns, target),
             Right::Columns(columns) => {
                 let data = columns.data.get(lanes.start..).unwrap_or_default();
-                products::multiply(set, keys, Strided { data, ..columns }, target, Write::Overwrite);
+                products::multiply(set, keys, Strided { data, ..columns }, target, Write::Overwrite, ahead);
             }
         }
     }
@@ -129,10 +131,13 @@ impl<T: Real> Scores<T> {
             chunk.lanes.clone().step_by(lanes::<T, S>()).filter(|lane| chunk.hidden >> lane & vector != 0)
         {
             for (row, seers) in chunk.seers[..chunk.len].iter().enumerate() {
-                let hides =
-                    <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (all & !seers) >> lane & vector);
-                let scores = &mut data[row * stride + lane..];
-                store::<T, S>(hides.select(value, load(simd, scores)), scores);
+                let hidden = (all & !seers) >> lane & vector;
+                if hidden != 0 {
+                    let hides = <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, hidden);
+                    let scores = &mut data[row * stride + lane..];
+                    // Seeing one address, the compiler would use a masked store, which is very slow on AMD's AVX2.
+                    store::<T, S>(hides.select(value, load(simd, scores)), black_box(scores));
+                }
             }
         }
     }

@@ -58,9 +58,19 @@ impl Visible {
             }
             self.own[at].1 |= 1 << lane;
         }
+        let (mut end, mut lanes) = (0, 0);
         for span in tile.spans {
-            for (keys, document) in documents.split(span.keys.clone()) {
-                if let Some((_, lanes)) = self.own.iter().find(|(other, _)| *other == document) {
+            let mut start = span.keys.start;
+            while start < span.keys.end {
+                if start >= end {
+                    let document;
+                    (end, document) = documents.run_at(start);
+                    lanes =
+                        self.own.iter().find(|(other, _)| *other == document).map_or(0, |&(_, lanes)| lanes);
+                }
+                let keys = start..end.min(span.keys.end);
+                start = keys.end;
+                if span.lanes & lanes != 0 {
                     push(problem, tile, keys, span.lanes & lanes, &mut self.by_tokens);
                 }
             }

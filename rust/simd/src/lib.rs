@@ -41,4 +41,4 @@ pub use matrix::{Matrix, MatrixMut};
 pub use pack::{PANEL_VECTORS, Packed, Panels, copy_matrix, pack, transpose_square, transposed};
 pub use real::{Real, Vector, lanes, load, splat, store};
 pub use stop::Stop;
-pub use tile::accumulate_tile;
+pub use tile::{accumulate_tile, prefetch};

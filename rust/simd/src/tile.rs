@@ -22,7 +22,7 @@ pub fn accumulate_tile<T: Real, S: Simd, const M: usize, const N: usize>(
 /// Asks for the line at `address` to be brought to L2. Any address will do.
 #[inline(always)]
 #[allow(unsafe_code, unused_unsafe, unused_variables)]
-pub(crate) fn prefetch<T>(address: *const T) {
+pub fn prefetch<T>(address: *const T) {
     // SAFETY: SSE is part of x86-64, and a prefetch accesses nothing.
     #[cfg(target_arch = "x86_64")]
     unsafe {

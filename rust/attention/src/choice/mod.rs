@@ -13,6 +13,7 @@ use blocksparse_simd::{
 use best::Best;
 pub use candidates::{Candidates, fixed_blocks};
 
+use crate::ahead::Ahead;
 use crate::chunk::CHUNK_KEYS;
 use crate::keys::{Fetcher, Reading, scaled};
 use crate::products::{Rows, RowsMut, Strided, multiply};
@@ -159,6 +160,7 @@ impl<T: Real> Chooser<T> {
                 Strided { data: transposed, count: width, stride: lanes },
                 target,
                 Write::Overwrite,
+                &mut Ahead::default(),
             );
         }
         self.best.find(self.set, scores, len, &self.eligible, places);
