@@ -14,8 +14,8 @@ use crate::ahead::{Ahead, CACHE_LINE};
 /// The most lanes in a vector.
 pub const MOST_LANES: usize = 16;
 
-/// A deeper product is cut up, so that its right operand stays in the L1 cache.
-const DEPTH: usize = 256;
+/// A deeper product is cut up, so that a block of its right operand stays in the L2 cache.
+const DEPTH: usize = 512;
 
 /// The stride for rows of `len` that a product reads many times over. At a multiple of four cache lines they would
 /// fall into a quarter of the L1 cache's sets, or fewer, and evict each other.
