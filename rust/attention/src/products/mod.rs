@@ -1,6 +1,8 @@
 //! The matrix products of a chunk. Their operands are lists of rows that may lie anywhere, so scattered keys and
 //! scattered queries are read and written where they are, at nearly the speed of adjacent ones.
 
+#[cfg(test)]
+mod tests;
 mod tiling;
 
 use std::ops::Range;
@@ -8,7 +10,7 @@ use std::ops::Range;
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{AlignedVec, InstructionSet, Real, Write, dispatch, lanes, load, splat};
 
-use self::tiling::{BLOCK_BYTES, Product, Sums, TILE_BYTES, block, cover, has_32_registers};
+use self::tiling::{BLOCK_BYTES, Product, Sums, block, cover, has_32_registers};
 use crate::ahead::{Ahead, CACHE_LINE};
 
 /// The most lanes in a vector.
@@ -154,7 +156,7 @@ impl<'a, T: Real> Product<T> for Plain<'a, T> {
 /// as one `f64`, against a `b` whose rows are interleaved in pairs, and neighbouring lanes are added at the end.
 pub fn multiply_paired<T: Real>(set: InstructionSet, a: Rows<'_, T>, b: &[T], mut c: RowsMut<'_, T>) {
     let product = &mut Paired { a, b, depth: b.len() / set.lanes::<T>() };
-    dispatch!(set, simd => if has_32_registers::<T, _>(simd) {
+    dispatch!(set, simd => if has_32_registers::<T>(set.lanes::<T>()) {
         block::<T, _, 8, 1>(simd, product, &mut c, Write::Overwrite, 0)
     } else {
         block::<T, _, 6, 1>(simd, product, &mut c, Write::Overwrite, 0)
@@ -219,7 +221,11 @@ pub fn add_transposed<T: Real>(
     room: &mut AlignedVec<T>,
     ahead: &mut Ahead,
 ) {
-    let bytes = if c.starts.len() > COPYING_ROWS { BLOCK_BYTES.max(b.starts.len() * TILE_BYTES) } else { 0 };
+    // Rows that are adjacent, and no wider than a tile, lie as a copy would.
+    let tile_width = set.lanes::<T>() * if has_32_registers::<T>(set.lanes::<T>()) { 4 } else { 2 };
+    let is_compact = matches!(b.starts, [first, second, ..] if second.abs_diff(*first) <= tile_width);
+    let copies = c.starts.len() > COPYING_ROWS && !is_compact;
+    let bytes = if copies { BLOCK_BYTES.max(b.starts.len() * tile_width * size_of::<T>()) } else { 0 };
     let product = &mut Transposed { a, b, copy: room.reuse(bytes / size_of::<T>()), ahead };
     dispatch!(set, simd => cover(simd, product, &mut c, Write::Accumulate));
 }
@@ -282,8 +288,11 @@ impl<'a, T: Real> Product<T> for Transposed<'a, T> {
                 }
             }
             _ => {
-                for (k, b) in self.b.each(col, len).enumerate() {
-                    add_outer(simd, &mut sums, column(k), b);
+                for steps in self.ahead.between(starts.len(), N.div_ceil(2)) {
+                    let rows = Rows { starts: &starts[steps.clone()], ..self.b };
+                    for (k, b) in steps.zip(rows.each(col, len)) {
+                        add_outer(simd, &mut sums, column(k), b);
+                    }
                 }
             }
         }

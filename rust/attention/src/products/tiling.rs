@@ -11,9 +11,6 @@ use crate::ahead::CACHE_LINE;
 /// How much of the right operand is read again for each few rows: half the smallest L1 cache.
 pub const BLOCK_BYTES: usize = 16 << 10;
 
-/// The widest tile's row.
-pub const TILE_BYTES: usize = 4 * CACHE_LINE;
-
 pub type Sums<T, S, const M: usize, const N: usize> = [[Vector<T, S>; N]; M];
 
 pub trait Product<T: Real> {
@@ -36,14 +33,14 @@ pub trait Product<T: Real> {
 }
 
 #[inline(always)]
-pub fn has_32_registers<T: Real, S: Simd>(_: S) -> bool {
-    lanes::<T, S>() * size_of::<T>() == 64 || cfg!(target_arch = "aarch64")
+pub fn has_32_registers<T>(lanes: usize) -> bool {
+    lanes * size_of::<T>() == 64 || cfg!(target_arch = "aarch64")
 }
 
 /// Fills `c` with the largest tiles that the registers hold. Eight sums or more hide the latency of a multiply-add.
 #[inline(always)]
 pub fn cover<T: Real, S: Simd>(simd: S, product: &mut impl Product<T>, c: &mut RowsMut<'_, T>, write: Write) {
-    let has_32_registers = has_32_registers::<T, S>(simd);
+    let has_32_registers = has_32_registers::<T>(lanes::<T, S>());
     let mut col = 0;
     while col < c.width {
         col = match (c.width - col).div_ceil(lanes::<T, S>()) {
