@@ -1,11 +1,11 @@
 //! A chunk's scores, a row for each key and a lane for each query, and the vector passes over them.
 
-use std::hint::black_box;
 use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
     AlignedVec, InstructionSet, Matrix, Real, Vector, Write, dispatch, lanes, load, splat, store,
+    store_selected,
 };
 
 use crate::ahead::Ahead;
@@ -135,8 +135,7 @@ impl<T: Real> Scores<T> {
                 if hidden != 0 {
                     let hides = <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, hidden);
                     let scores = &mut data[row * stride + lane..];
-                    // Seeing one address, the compiler would use a masked store, which is very slow on AMD's AVX2.
-                    store::<T, S>(hides.select(value, load(simd, scores)), black_box(scores));
+                    store_selected::<T, S>(hides.select(value, load(simd, scores)), scores);
                 }
             }
         }

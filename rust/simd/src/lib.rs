@@ -39,6 +39,6 @@ pub use instruction_set::InstructionSet;
 pub use matmul::{Scratch, Write, matmul, matmul_packed, matmul_packed_from};
 pub use matrix::{Matrix, MatrixMut};
 pub use pack::{PANEL_VECTORS, Packed, Panels, copy_matrix, pack, transpose_square, transposed};
-pub use real::{Real, Vector, lanes, load, splat, store};
+pub use real::{Real, Vector, lanes, load, splat, store, store_selected};
 pub use stop::Stop;
 pub use tile::{accumulate_tile, prefetch};

@@ -85,3 +85,10 @@ pub fn load<T: Real, S: Simd>(simd: S, values: &[T]) -> Vector<T, S> {
 pub fn store<T: Real, S: Simd>(vector: Vector<T, S>, values: &mut [T]) {
     vector.store_slice(&mut values[..lanes::<T, S>()]);
 }
+
+/// [`store`], for a vector in which some lanes were selected from what `values` holds. Seeing that, the compiler
+/// would write only the others, with a masked store that takes AMD's AVX2 processors tens of cycles.
+#[inline(always)]
+pub fn store_selected<T: Real, S: Simd>(vector: Vector<T, S>, values: &mut [T]) {
+    store::<T, S>(vector, std::hint::black_box(values));
+}

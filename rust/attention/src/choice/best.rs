@@ -3,7 +3,9 @@
 
 use blocksparse_simd::memory::Grow;
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{AlignedVec, InstructionSet, Real, Vector, dispatch, lanes, load, splat, store};
+use blocksparse_simd::{
+    AlignedVec, InstructionSet, Real, Vector, dispatch, lanes, load, splat, store_selected,
+};
 
 use crate::span::lane_mask;
 
@@ -69,8 +71,8 @@ impl<T: Real> Best<T> {
                     let held = [load(simd, place), load(simd, &place[vector..])];
                     let moves = score.simd_gt(held[0]);
                     worst = moves.select(carried[0], held[0]);
-                    store::<T, S>(worst, place);
-                    store::<T, S>(moves.select(carried[1], held[1]), &mut place[vector..]);
+                    store_selected::<T, S>(worst, place);
+                    store_selected::<T, S>(moves.select(carried[1], held[1]), &mut place[vector..]);
                     carried = [moves.select(held[0], carried[0]), moves.select(held[1], carried[1])];
                 }
             }

@@ -8,7 +8,9 @@ mod tiling;
 use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{AlignedVec, InstructionSet, Real, Write, dispatch, lanes, load, splat};
+use blocksparse_simd::{
+    AlignedVec, InstructionSet, Real, Vector, Write, dispatch, lanes, load, splat, store,
+};
 
 use self::tiling::{BLOCK_BYTES, Product, Sums, block, cover, has_32_registers};
 use crate::ahead::{Ahead, CACHE_LINE};
@@ -232,7 +234,7 @@ pub fn add_transposed<T: Real>(
 
 /// With more rows than this, a block's first tiles copy `b` as they go, and the others read the copy. Where they lie,
 /// its rows would evict each other from the L1 cache.
-const COPYING_ROWS: usize = 8;
+const COPYING_ROWS: usize = 16;
 
 struct Transposed<'a, T> {
     a: Strided<'a, T>,
@@ -283,8 +285,10 @@ impl<'a, T: Real> Product<T> for Transposed<'a, T> {
             }
             Some(copy) => {
                 for ((k, b), copy) in self.b.each(col, len).enumerate().zip(copy.chunks_exact_mut(len)) {
-                    copy.copy_from_slice(b);
-                    add_outer(simd, &mut sums, column(k), copy);
+                    let vectors = add_outer(simd, &mut sums, column(k), b);
+                    for (j, vector) in vectors.into_iter().enumerate() {
+                        store::<T, S>(vector, &mut copy[j * lanes::<T, S>()..]);
+                    }
                 }
             }
             _ => {
@@ -300,6 +304,7 @@ impl<'a, T: Real> Product<T> for Transposed<'a, T> {
     }
 }
 
+/// Returns the vectors of `row`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 fn add_outer<T: Real, S: Simd, const M: usize, const N: usize>(
@@ -307,7 +312,7 @@ fn add_outer<T: Real, S: Simd, const M: usize, const N: usize>(
     sums: &mut Sums<T, S, M, N>,
     column: &[T],
     row: &[T],
-) {
+) -> [Vector<T, S>; N] {
     let mut vectors = [splat(simd, T::ZERO); N];
     for j in 0..N {
         vectors[j] = load(simd, &row[j * lanes::<T, S>()..]);
@@ -318,4 +323,5 @@ fn add_outer<T: Real, S: Simd, const M: usize, const N: usize>(
             sums[i][j] = factor.mul_add(vectors[j], sums[i][j]);
         }
     }
+    vectors
 }

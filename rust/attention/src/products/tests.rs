@@ -3,7 +3,7 @@
 use super::*;
 
 /// Around the heights of the tiles, and the count from which `b` is copied.
-const ROWS: [usize; 9] = [1, 2, 3, 5, 7, 8, 9, 14, 23];
+const ROWS: [usize; 9] = [1, 2, 3, 5, 8, 14, 16, 17, 26];
 
 /// Each is a width and a depth. They give one tile, edges, several blocks of columns, and several pieces of depth.
 const SIZES: [[usize; 2]; 9] =
