@@ -10,7 +10,7 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 
 BENCHES ?= scan_short scan_zoo scan_speed scan_engine scan_costs scan_operators attention attention_forms linear_attention decoding layers patterns loop train_step hugging_face
 
-.PHONY: demo test lint test-arm lint-cross test-memory test-gpu test-emulated bench bench-gpu dist build
+.PHONY: demo test lint test-arm test-avx512 lint-cross test-memory test-gpu test-emulated bench bench-gpu dist build
 
 demo: build
 	$(BIN)/blocksparse train
@@ -27,14 +27,17 @@ lint: build $(VENV)/has-dev
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 
-# These three need more tools, which docs/processors.md lists. They need no Python.
+# These four need more tools, which docs/processors.md lists. They need no Python.
 ARM := aarch64-unknown-linux-gnu
-ARM_CRATES ?= --workspace --exclude blocksparse-bindings
+EMULATED_CRATES ?= --workspace --exclude blocksparse-bindings
 
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-arm:
-	PROPTEST_CASES=24 cargo test --target $(ARM) $(ARM_CRATES) --tests
+	PROPTEST_CASES=24 cargo test --target $(ARM) $(EMULATED_CRATES) --tests
+
+test-avx512:
+	tools/emulate-avx512 $(EMULATED_CRATES)
 
 lint-cross:
 	env -u PYO3_PYTHON PYO3_NO_PYTHON=1 cargo clippy --workspace --all-targets \
