@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use blocksparse_simd::prefetch;
-
-pub const CACHE_LINE: usize = 64;
+use blocksparse_simd::{CACHE_LINE, prefetch};
 
 /// What one request covers.
 const PIECE: usize = 4 * CACHE_LINE;
@@ -57,9 +55,10 @@ impl Ahead {
         }
     }
 
-    /// Cuts the steps of a product into stretches, and asks for `pace` pieces before each.
+    /// Cuts the steps of a product into stretches, and asks for pieces before each: more for a tile of more
+    /// `vectors`, whose steps take longer.
     #[inline(always)]
-    pub fn between(&mut self, steps: usize, pace: usize) -> impl Iterator<Item = Range<usize>> {
+    pub fn between(&mut self, steps: usize, vectors: usize) -> impl Iterator<Item = Range<usize>> {
         let mut start = 0;
         std::iter::from_fn(
             #[inline(always)]
@@ -68,7 +67,7 @@ impl Ahead {
                     return None;
                 }
                 let end = if self.pieces.is_empty() { steps } else { steps.min(start + STRETCH) };
-                for _ in 0..pace {
+                for _ in 0..vectors.div_ceil(2) {
                     self.pieces.pop().inspect(|&piece| request(piece));
                 }
                 Some(std::mem::replace(&mut start, end)..end)

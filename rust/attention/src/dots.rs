@@ -1,9 +1,9 @@
 //! The scores of a few queries, with the depth in the lanes.
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{InstructionSet, Real, dispatch, lanes, load, splat, store};
+use blocksparse_simd::{InstructionSet, MAX_LANES, Real, dispatch, lanes, load, splat, store};
 
-use crate::products::{MOST_LANES, Rows, Strided};
+use crate::products::{Rows, Strided};
 
 /// Rows of `a` that are read side by side. More would not keep their pointers in registers.
 const MOST_ROWS: usize = 8;
@@ -35,14 +35,14 @@ fn dots_with<T: Real, S: Simd, const N: usize>(
     let together = height.min(MOST_ROWS);
     for (group, listed) in a.starts.chunks(height).enumerate() {
         // A short group repeats a row.
-        let mut spare = [listed[0]; MOST_LANES];
+        let mut spare = [listed[0]; MAX_LANES];
         let starts = if listed.len() == height {
             listed
         } else {
             spare[..listed.len()].copy_from_slice(listed);
             &spare[..height]
         };
-        let mut sums = [splat(simd, T::ZERO); MOST_LANES];
+        let mut sums = [splat(simd, T::ZERO); MAX_LANES];
         for first in (0..height / together).map(|index| index * together) {
             for k in (0..depth / lanes).map(|index| index * lanes) {
                 for i in first..first + together {
@@ -67,7 +67,7 @@ fn dots_with<T: Real, S: Simd, const N: usize>(
         if stride == N {
             store::<T, S>(sums[0], to);
         } else {
-            let mut spilled = [T::ZERO; MOST_LANES];
+            let mut spilled = [T::ZERO; MAX_LANES];
             store::<T, S>(sums[0], &mut spilled);
             for (i, sums) in spilled.chunks_exact(N).take(listed.len()).enumerate() {
                 to[i * stride..][..N].copy_from_slice(sums);

@@ -37,8 +37,8 @@ impl<T> Keys<'_, T> {
 }
 
 fn request<E>(tensor: &Tensor<'_, E>, [batch, head]: [usize; 2], runs: &[Range<usize>], ahead: &mut Ahead) {
-    let Tensor { data, shape, strides } = *tensor;
-    ahead.push(data, batch * strides[0] + head * strides[1], runs.iter().cloned(), [strides[2], shape[3]]);
+    let first = tensor.start_of([batch, head, 0]);
+    ahead.push(tensor.data, first, runs.iter().cloned(), [tensor.strides[2], tensor.shape[3]]);
 }
 
 /// How the fetched rows will be read.
@@ -72,16 +72,16 @@ impl<T: Real> Fetcher<T> {
         reading: Reading,
     ) -> Rows<'a, T> {
         let width = keys.shape()[3];
-        let padded = (width + self.vector - 1) & !(self.vector - 1);
+        let stride = (width + self.vector - 1) & !(self.vector - 1);
         if let Keys::Real(Tensor { data, strides, .. }) = *keys
             && width > 0
             && (strides[3] == 1 || width == 1)
-            && (reading == Reading::Elements || padded == width)
+            && (reading == Reading::Elements || stride == width)
         {
             let data = &data[batch * strides[0] + head * strides[1]..];
             return Rows { data, starts: scaled(runs, strides[2], &mut self.starts) };
         }
-        let (count, stride) = (runs.iter().map(Range::len).sum(), padded);
+        let count = runs.iter().map(Range::len).sum();
         let target = self.buffer.reuse(count * stride);
         dispatch!(self.set, _simd => match keys {
             Keys::Real(tensor) => gather(tensor.plane(batch, head), runs, target, stride, copy),

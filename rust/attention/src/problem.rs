@@ -12,6 +12,13 @@ pub struct Tensor<'a, T> {
     pub strides: [usize; 4],
 }
 
+impl<T> Tensor<'_, T> {
+    /// Where in `data` the row `[batch, head, row]` starts.
+    pub(crate) fn start_of(&self, row: [usize; 3]) -> usize {
+        row.iter().zip(self.strides).map(|(index, stride)| index * stride).sum()
+    }
+}
+
 impl<'a, T: Copy> Tensor<'a, T> {
     pub fn contiguous(data: &'a [T], shape: [usize; 4]) -> Self {
         let [_, heads, rows, cols] = shape;
@@ -19,10 +26,9 @@ impl<'a, T: Copy> Tensor<'a, T> {
     }
 
     fn matrix(&self, start: [usize; 3], row_axis: usize) -> Matrix<'a, T> {
-        let first: usize = start.iter().zip(self.strides).map(|(index, stride)| index * stride).sum();
         let shape = [self.shape[row_axis] - start[row_axis], self.shape[3]];
         Matrix::new(
-            self.data.get(first..).unwrap_or_default(),
+            self.data.get(self.start_of(start)..).unwrap_or_default(),
             shape,
             [self.strides[row_axis], self.strides[3]],
         )

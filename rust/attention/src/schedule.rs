@@ -114,9 +114,8 @@ impl Tile<'_> {
 
     /// Asks for the lanes' rows of a tensor that is laid out like the queries.
     pub fn request<T>(&self, tensor: &Tensor<'_, T>, ahead: &mut Ahead) {
-        let [by_batch, by_head, by_query, _] = tensor.strides;
-        let first = self.batch * by_batch + self.head * by_head + self.first_query * by_query;
-        let stride = if self.heads > 1 { by_head } else { by_query };
+        let first = tensor.start_of([self.batch, self.head, self.first_query]);
+        let stride = tensor.strides[if self.heads > 1 { 1 } else { 2 }];
         ahead.push(tensor.data, first, self.runs(), [stride, tensor.shape[3]]);
     }
 

@@ -3,14 +3,15 @@
 use std::ops::Range;
 
 use blocksparse_simd::{
-    AlignedVec, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch, lanes, load, transpose_square,
+    AlignedVec, MAX_LANES, Matrix, MatrixMut, Real, Simd, copy_matrix, dispatch, lanes, load,
+    transpose_square,
 };
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::ahead::Ahead;
 use crate::chunk::Chunk;
 use crate::keys::Reading;
-use crate::products::{MOST_LANES, Rows, Strided, spread};
+use crate::products::{Rows, Strided, spread};
 use crate::rows::copy_scaled;
 use crate::schedule::Tile;
 use crate::scores::{PerLane, Right, Scores};
@@ -61,7 +62,7 @@ fn gather_transposed<T: Real, S: Simd>(
 ) {
     let (vector, stride) = (lanes::<T, S>(), spread::<T>(count));
     for first in (0..count).step_by(vector) {
-        let mut rows = [source.row(0); MOST_LANES];
+        let mut rows = [source.row(0); MAX_LANES];
         for (index, row) in rows[..vector].iter_mut().enumerate() {
             *row = source.row(tile.place((first + index).min(tile.len() - 1)));
         }

@@ -58,6 +58,7 @@ impl Visible {
             }
             self.own[at].1 |= 1 << lane;
         }
+        // Spans ascend, and on the diagonal each is one key. So a document is looked up only where its run ends.
         let (mut end, mut lanes) = (0, 0);
         for span in tile.spans {
             let mut start = span.keys.start;

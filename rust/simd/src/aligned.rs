@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use crate::memory;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// A buffer that starts on a cache line, so that no vector in it straddles two. It allocates through [`memory`].
 #[derive(Debug)]

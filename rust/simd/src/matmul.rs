@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use crate::real::MAX_LANES;
+use crate::real::{MAX_LANES, has_32_registers};
 use crate::tile::{accumulate_and_prefetch, dot_tile, prefetch};
 use crate::{
     AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, dispatch, lanes, load, pack, splat,
@@ -287,10 +287,10 @@ fn multiply_panels<T: Real, S: Simd>(
     }
 }
 
-/// Three quarters of the vector registers, of which AVX-512 and NEON have 32 and the other sets 16.
+/// Three quarters of the vector registers.
 #[inline(always)]
 const fn most_sums<T: Real, S: Simd>() -> usize {
-    if cfg!(target_arch = "aarch64") || lanes::<T, S>() * size_of::<T>() == 64 { 24 } else { 12 }
+    if has_32_registers::<T>(lanes::<T, S>()) { 24 } else { 12 }
 }
 
 /// `M` rows of the product, in the widest tiles that the registers hold.

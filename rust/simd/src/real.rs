@@ -2,7 +2,8 @@ use fearless_simd::prelude::*;
 
 use crate::matmul::{self, Product};
 
-pub(crate) const MAX_LANES: usize = 16;
+/// The most lanes in a vector.
+pub const MAX_LANES: usize = 16;
 
 /// The widest vector of `T` that the instruction set `S` has.
 pub type Vector<T, S> = <T as SimdFloatElement>::Native<S>;
@@ -67,6 +68,12 @@ impl_real!(f32, f64);
 #[inline(always)]
 pub const fn lanes<T: Real, S: Simd>() -> usize {
     Vector::<T, S>::LEN
+}
+
+/// Whether the set whose vectors hold `lanes` of `T` has 32 registers, as AVX-512 and NEON do. The others have 16.
+#[inline(always)]
+pub const fn has_32_registers<T>(lanes: usize) -> bool {
+    lanes * size_of::<T>() == 64 || cfg!(target_arch = "aarch64")
 }
 
 #[inline(always)]

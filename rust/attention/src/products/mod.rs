@@ -9,14 +9,12 @@ use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
-    AlignedVec, InstructionSet, Real, Vector, Write, dispatch, lanes, load, splat, store,
+    AlignedVec, CACHE_LINE, InstructionSet, Real, Vector, Write, dispatch, has_32_registers, lanes, load,
+    splat, store,
 };
 
-use self::tiling::{BLOCK_BYTES, Product, Sums, block, cover, has_32_registers};
-use crate::ahead::{Ahead, CACHE_LINE};
-
-/// The most lanes in a vector.
-pub const MOST_LANES: usize = 16;
+use self::tiling::{BLOCK_BYTES, Product, Sums, block, cover};
+use crate::ahead::Ahead;
 
 /// A deeper product is cut up, so that a block of its right operand stays in the L2 cache.
 const DEPTH: usize = 512;
@@ -136,7 +134,7 @@ impl<'a, T: Real> Product<T> for Plain<'a, T> {
             return sums;
         }
         let b = &self.b.data[col..][..(depth - 1) * stride + len];
-        for steps in self.ahead.between(depth, N.div_ceil(2)) {
+        for steps in self.ahead.between(depth, N) {
             for k in steps {
                 // SAFETY: k < depth, and `b` was cut to hold the last of these rows.
                 let b = unsafe { b.get_unchecked(k * stride..k * stride + len) };
@@ -274,7 +272,7 @@ impl<'a, T: Real> Product<T> for Transposed<'a, T> {
             .then(|| &mut self.copy[(col - first) * starts.len()..][..starts.len() * len]);
         match copy {
             Some(copy) if !is_first => {
-                for steps in self.ahead.between(starts.len(), N.div_ceil(2)) {
+                for steps in self.ahead.between(starts.len(), N) {
                     for k in steps {
                         // SAFETY: `copy` was cut to `len` elements for each start.
                         add_outer(simd, &mut sums, column(k), unsafe {
@@ -292,7 +290,7 @@ impl<'a, T: Real> Product<T> for Transposed<'a, T> {
                 }
             }
             _ => {
-                for steps in self.ahead.between(starts.len(), N.div_ceil(2)) {
+                for steps in self.ahead.between(starts.len(), N) {
                     let rows = Rows { starts: &starts[steps.clone()], ..self.b };
                     for (k, b) in steps.zip(rows.each(col, len)) {
                         add_outer(simd, &mut sums, column(k), b);

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Real, Vector, Write, lanes, load, prefetch, store};
+use blocksparse_simd::{
+    CACHE_LINE, MAX_LANES, Real, Vector, Write, has_32_registers, lanes, load, prefetch, store,
+};
 
-use super::{MOST_LANES, RowsMut};
-use crate::ahead::CACHE_LINE;
+use super::RowsMut;
 
 /// How much of the right operand is read again for each few rows: half the smallest L1 cache.
 pub const BLOCK_BYTES: usize = 16 << 10;
@@ -30,11 +31,6 @@ pub trait Product<T: Real> {
         first: usize,
         col: usize,
     ) -> Sums<T, S, M, N>;
-}
-
-#[inline(always)]
-pub fn has_32_registers<T>(lanes: usize) -> bool {
-    lanes * size_of::<T>() == 64 || cfg!(target_arch = "aarch64")
 }
 
 /// Fills `c` with the largest tiles that the registers hold. Eight sums or more hide the latency of a multiply-add.
@@ -112,7 +108,7 @@ fn tiles<T: Real, S: Simd, const M: usize, const N: usize>(
         }
         let mut sums = product.tile::<S, M, N>(simd, left, cols.start, col);
         if col + N * lanes > width {
-            let mut spilled = [[[T::ZERO; MOST_LANES]; N]; M];
+            let mut spilled = [[[T::ZERO; MAX_LANES]; N]; M];
             for i in 0..M {
                 for j in 0..N {
                     store::<T, S>(sums[i][j], &mut spilled[i][j]);
@@ -139,7 +135,7 @@ fn tiles<T: Real, S: Simd, const M: usize, const N: usize>(
 /// Writes a tile whose last vector reaches past the end of the rows.
 #[inline(never)]
 fn put_edge<T: Real>(
-    vectors: &[[T; MOST_LANES]],
+    vectors: &[[T; MAX_LANES]],
     lanes: usize,
     starts: &[usize],
     data: &mut [T],

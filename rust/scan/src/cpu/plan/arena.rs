@@ -3,11 +3,11 @@
 //! A value that lives within one stage shares its memory with others. One that crosses stages, or belongs to a
 //! batched stage, is *stepped*: it has a slot for each step of a chunk.
 
+use blocksparse_simd::CACHE_LINE;
+
 use crate::analysis::stage::Stage;
 use crate::cpu::kernel::{Action, Instruction, Space};
 use crate::ir::{Carry, Node, NodeId};
-
-const CACHE_LINE: usize = 64;
 
 /// In elements: slot `t` of a node starts at `offset + t · step`.
 #[derive(Clone, Copy, Debug, Default)]
