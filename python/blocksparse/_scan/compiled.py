@@ -1,7 +1,7 @@
 """A step's forward and backward programs, with typed ports. It holds no tensor and none of the user's code."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -244,10 +244,10 @@ class CompiledStep:
         step = self.lowered
         every_carry = frozenset(range(len(step.carries)))
         ys = with_cotangent - every_carry
-        backward: Callable[[frozenset[int]], Gradients] = cache(lambda carries: step.backward(carries | ys))
+        reach = cache(lambda carries: step.reach(carries | ys))
 
         def reached(carries: frozenset[int]) -> frozenset[int]:
-            return every_carry.intersection(backward(carries).nodes)
+            return every_carry & reach(carries).inputs
 
         sets = [with_cotangent & every_carry]
         while reached(sets[-1]) != sets[-1] and len(sets) <= _MOST_PEELED_STEPS:
@@ -256,10 +256,10 @@ class CompiledStep:
         while not reached(steady) <= steady:
             steady |= reached(steady)
         # Zeros do no harm where they only join another cotangent.
-        while sets and sets[-1] <= steady and backward(sets[-1]).active == backward(steady).active:
+        while sets and sets[-1] <= steady and reach(sets[-1]).active == reach(steady).active:
             sets.pop()
         stretches = [*((carries, 1) for carries in sets), (steady, None)]
         return [
-            Phase(_backward_program(step, self.memory, backward(each)), steps, each | ys, reached(each))
+            Phase(_backward_program(step, self.memory, step.backward(each | ys)), steps, each | ys, reached(each))
             for each, steps in stretches
         ]

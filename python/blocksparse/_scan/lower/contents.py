@@ -1,7 +1,7 @@
 """What each tensor of a trace holds. A complex tensor is two real ones, and so is its memory."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ..capture.trace import Slot, TensorType
 from ..errors import Declined
 from .assemble import concatenate
-from .graph import Access
+from .graph import Access, Shape
 from .storage import Geometry, Storage
 from .value import Value
 
@@ -32,19 +32,22 @@ def plane_count(dtype: torch.dtype) -> int:
 
 
 def _geometry(like: TensorType) -> Geometry:
-    strides = tuple(0 if n == 1 else s for n, s in zip(like.shape, like.strides, strict=True))
-    return Geometry(like.shape, Access(like.offset, strides))
+    return _laid_out(like.shape, like.strides, like.offset)
+
+
+@lru_cache(maxsize=1024)
+def _laid_out(shape: Shape, strides: Shape, offset: int) -> Geometry:
+    strides = tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
+    return Geometry(shape, Access(offset, strides))
 
 
 def _real_geometries(like: TensorType) -> list[Geometry]:
     """Of each plane, counted in real elements."""
     shape, (offset, strides) = whole = _geometry(like)
+    if not like.dtype.is_complex:
+        return [whole]
     doubled = tuple(2 * stride for stride in strides)
-    return (
-        [Geometry(shape, Access(2 * offset + at, doubled)) for at in (0, 1)]
-        if like.dtype.is_complex
-        else [whole]
-    )
+    return [Geometry(shape, Access(2 * offset + at, doubled)) for at in (0, 1)]
 
 
 class _Interleaved:
@@ -107,7 +110,7 @@ class Contents:
     def read(self, slot: Slot) -> Value | Complex:
         like, storage = self._types[slot.index], self._storage(slot)
         planes = self._signed(slot, [storage.read(each) for each in _real_geometries(like)])
-        return from_planes([replace(plane, dtype=like.dtype.to_real()) for plane in planes])
+        return from_planes([plane.labelled(like.dtype.to_real()) for plane in planes])
 
     def write(self, slot: Slot, value: Value | Complex) -> None:
         like = self._types[slot.index]

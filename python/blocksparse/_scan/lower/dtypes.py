@@ -1,6 +1,5 @@
 """torch's dtypes in terms of the engine's three kinds."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     """`Tensor.to`. Booleans stay in whatever kind they were computed in."""
     if dtype != torch.bool:
         value = value.to(kind_of(value.graph, dtype))
-    return replace(value if value.dtype in (dtype, torch.bool) else narrowed(value, dtype), dtype=dtype)
+    return (value if value.dtype in (dtype, torch.bool) else narrowed(value, dtype)).labelled(dtype)
 
 
 def common_dtype(a: Value | float, b: Value | float) -> torch.dtype:

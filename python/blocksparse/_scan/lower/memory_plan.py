@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from .graph import Graph, Node
 from .step import Gradients, LoweredStep
@@ -16,16 +17,15 @@ _LARGE_STATE = 2048
 _REPLAY_STEPS = 8
 
 
-@dataclass
-class MemoryPlan:
+class MemoryPlan(NamedTuple):
     # If set, only every so many carries are kept, and the backward replays the steps between.
     replay_steps: int | None = None
     # Nodes that the forward pass stacks for the backward alone.
-    residuals: list[int] = field(default_factory=list)
+    residuals: Sequence[int] = ()
     # Nodes whose values are in `ys`, with their leaf.
-    in_ys: dict[int, int] = field(default_factory=dict)
+    in_ys: Mapping[int, int] = {}
     # By their position, the carries whose values are `init` and then a leaf of `ys`, with that leaf.
-    earlier_ys: dict[int, int] = field(default_factory=dict)
+    earlier_ys: Mapping[int, int] = {}
 
 
 def _multiplies_by_weights(node: Node, varying: set[int]) -> bool:
@@ -85,15 +85,13 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
     }
     needed = graph.ancestors(backward.results, costly | in_ys.keys())
 
-    plan = MemoryPlan(in_ys={node: leaf for node, leaf in in_ys.items() if node in needed})
-    unsaved = []
+    earlier_ys, unsaved = {}, []
     for position, (carry, following) in enumerate(zip(step.carries, step.next_carries, strict=True)):
         if carry in needed and carry not in in_ys:
             if following in step.ys and not step.drawn:
-                plan.earlier_ys[position] = step.ys.index(following)
+                earlier_ys[position] = step.ys.index(following)
             else:
                 unsaved.append(carry)
-    plan.residuals = sorted(needed & costly - in_ys.keys()) + unsaved
     recurrence = graph.ancestors(step.next_carries) & varying
     nodes = [graph.nodes[index] for index in recurrence]
     is_cheap_to_replay = not any(
@@ -101,4 +99,6 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
     )
     if is_cheap_to_replay and sum(graph.nodes[carry].size for carry in unsaved) > _LARGE_STATE:
         return MemoryPlan(_REPLAY_STEPS, step.drawn)
-    return plan
+    residuals = sorted(needed & costly - in_ys.keys()) + unsaved
+    needed_ys = {node: leaf for node, leaf in in_ys.items() if node in needed}
+    return MemoryPlan(None, residuals, needed_ys, earlier_ys)

@@ -4,13 +4,12 @@ From here on a complex tensor counts as two, its real and its imaginary plane, i
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..capture.operators import facts_of
-from ..capture.trace import OperatorCall, Slot, TensorType, Trace
+from ..capture.trace import NodeCall, OperatorCall, Slot, TensorType, Trace
 from ..errors import Declined, Defect
 from .assemble import add_gradients
 from .call_outs import CallOut, describe_call_out, has_fixed_shapes, is_faster_in_torch, lower_call_out
@@ -31,8 +30,6 @@ class Gradients(NamedTuple):
     cotangents: dict[int, int]
     # By input (carries, slices, then captured tensors): the node of its gradient, if it gets one.
     nodes: dict[int, int]
-    # Which of the recorded autograd nodes take part.
-    active: frozenset[int]
     # By node: the position of the call that it checks.
     failures: dict[int, int]
 
@@ -41,13 +38,24 @@ class Gradients(NamedTuple):
         return [*self.nodes.values(), *self.failures]
 
 
+class Reach(NamedTuple):
+    """Where some cotangents flow to."""
+
+    # The recorded autograd nodes that take part, in their order.
+    active: list[NodeCall]
+    # The inputs that get a gradient.
+    inputs: frozenset[int]
+
+
 def _summed_to(gradient: Value, like: TensorType) -> Value:
     """What autograd does to a gradient between two nodes."""
+    if gradient.shape == like.shape:
+        return convert(gradient, like.dtype.to_real())
     extra = gradient.ndim - like.ndim
     axes = [*range(extra), *(extra + axis for axis, extent in enumerate(like.shape) if extent == 1)]
     summed = gradient.fold("sum", axes).reshape(like.shape)
     dtype = gradient.dtype if summed.size == gradient.size else None
-    return convert(replace(summed, dtype=dtype), like.dtype.to_real())
+    return convert(summed.labelled(dtype), like.dtype.to_real())
 
 
 class LoweredStep(Lowering):
@@ -68,6 +76,8 @@ class LoweredStep(Lowering):
         self.failures: dict[int, int] = {}
         # By the position of a call: the nodes that it added.
         self._nodes_of: dict[int, range] = {}
+        # By the outputs that have a cotangent.
+        self._backwards: dict[frozenset[int], Gradients] = {}
 
         plans = {at: plan_draw(trace, call) for at, call in enumerate(trace.calls) if draws(call)}
         # Draws keep their order, so one that must be left to torch takes all the others with it.
@@ -160,8 +170,30 @@ class LoweredStep(Lowering):
         pairs = zip(described.results, values, strict=True)
         return {slot: self.fitted(slot, value, True) for slot, value in pairs}
 
+    def _seeded(self, outputs: Collection[int]) -> dict[int, Plane]:
+        return {at: seed for at, seed in enumerate(self.seeds()) if seed is not None and at in outputs}
+
+    def _inputs(self) -> list[Plane]:
+        return self.planes(self.trace.carries + self.trace.xs + self.trace.captured)
+
+    def reach(self, with_cotangent: Collection[int]) -> Reach:
+        """It follows from the trace alone, and costs a small part of what lowering the backward does."""
+        reached, active = set(self._seeded(with_cotangent).values()), []
+        for node in self.trace.node_calls:
+            if not reached.isdisjoint(self.planes(node.placeholders)):
+                active.append(node)
+                for result, destination in node.gradients:
+                    reached.update(self.planes([destination])[: plane_count(self.trace.type(result).dtype)])
+        return Reach(active, frozenset(at for at, plane in enumerate(self._inputs()) if plane in reached))
+
     def backward(self, with_cotangent: Collection[int]) -> Gradients:
         """A missing cotangent is not taken as zeros: times an infinite derivative, those would make NaN."""
+        key = frozenset(self._seeded(with_cotangent))
+        if key not in self._backwards:
+            self._backwards[key] = self._lower_backward(key)
+        return self._backwards[key]
+
+    def _lower_backward(self, with_cotangent: frozenset[int]) -> Gradients:
         trace, graph = self.trace, self.graph
         totals: dict[Plane, Value] = {}
 
@@ -173,31 +205,27 @@ class LoweredStep(Lowering):
             totals[destination] = gradient
 
         cotangents = {}
-        for output, seed in enumerate(self.seeds()):
-            if seed is not None and output in with_cotangent:
-                like = trace.type(seed[0])
-                cotangents[output] = graph.add_input(kind_of(graph, like.dtype.to_real()), like.shape)
-                add(seed, replace(Value.of(graph, cotangents[output]), dtype=like.dtype.to_real()))
-        active, known = set(), len(graph.failures)
-        for position, node in enumerate(trace.node_calls):
-            if totals.keys().isdisjoint(self.planes(node.placeholders)):
-                continue
-            active.add(position)
+        for output, seed in self._seeded(with_cotangent).items():
+            like = trace.type(seed[0])
+            cotangents[output] = graph.add_input(kind_of(graph, like.dtype.to_real()), like.shape)
+            add(seed, Value.of(graph, cotangents[output]).labelled(like.dtype.to_real()))
+        known = len(graph.failures)
+        for node in self.reach(with_cotangent).active:
             for slot in node.placeholders:
-                missing = planes_of(zeros(graph, trace.type(slot)))
-                self.contents.bind(
-                    slot, from_planes([totals.pop((slot, at), zero) for at, zero in enumerate(missing)])
-                )
+                planes = [
+                    totals.pop(plane) if plane in totals else planes_of(zeros(graph, trace.type(slot)))[0]
+                    for plane in self.planes([slot])
+                ]
+                self.contents.bind(slot, from_planes(planes))
             self.lower(node.calls)
             for result, destination in node.gradients:
                 for plane, gradient in zip(
                     self.planes([destination]), planes_of(self.contents.read(result)), strict=False
                 ):
                     add(plane, gradient)
-        inputs = self.planes(trace.carries + trace.xs + trace.captured)
-        nodes = {index: totals[plane].as_node() for index, plane in enumerate(inputs) if plane in totals}
+        nodes = {at: totals[plane].as_node() for at, plane in enumerate(self._inputs()) if plane in totals}
         failures = {at: self.failures[at] for at in graph.failures[known:] if at not in self.forward_failures}
-        return Gradients(cotangents, nodes, frozenset(active), failures)
+        return Gradients(cotangents, nodes, failures)
 
     def seeds(self) -> list[Plane | None]:
         """For each output, where its gradient goes."""

@@ -16,7 +16,7 @@ from .value import Value
 Lower = TypeVar("Lower", bound=Callable[..., Any])
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Context:
     """What an entry may need to know besides its arguments."""
 

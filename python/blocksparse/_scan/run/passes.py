@@ -35,8 +35,10 @@ def _as(tensor: Tensor, port: Port) -> Tensor:
     return tensor if tensor.dtype == port.dtype else tensor.detach().to(port.dtype)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Passes:
+    """What the two passes of one call share."""
+
     step: CompiledStep
     engine: Engine
     constants: Constants

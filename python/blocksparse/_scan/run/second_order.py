@@ -20,8 +20,10 @@ from .planes import joined, split
 Rerun = Callable[[Leaves, Leaves], Leaves]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class InPlainTorch:
+    """A backward pass that runs the steps again under autograd."""
+
     backend: str
     # Gives the user's own step and what it captures, for a trace whose operators do not show its derivatives.
     own_step: Callable[[], tuple[Rerun, Leaves]] | None

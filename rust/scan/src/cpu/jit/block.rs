@@ -1,7 +1,8 @@
 //! Straight-line vector code in which every value is assigned once.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+
+use rustc_hash::FxHashMap;
 
 use super::integers;
 use crate::cpu::kernel::lane::{Lane, Primitive, arithmetic};
@@ -68,7 +69,7 @@ pub struct Setting {
 #[derive(Default)]
 struct Steps {
     list: Vec<Step>,
-    known: HashMap<Step, ValueId>,
+    known: FxHashMap<Step, ValueId>,
 }
 
 pub struct Block {

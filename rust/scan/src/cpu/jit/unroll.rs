@@ -7,7 +7,7 @@
 //! The body covers the short inner axes whole, and a few turns of the next. A fold that this repeated axis does not
 //! move runs in *pinned* registers: `before` clears them, and `after` adds the leftover turns and stores the result.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::block::{Abreast, Block, Lanes, MOST_ABREAST, Setting, Step, Value};
 use super::folds::Totals;
@@ -71,9 +71,9 @@ struct Folding<'b> {
     /// For each store.
     totals: Vec<Totals<'b>>,
     /// The vectors that each place still has to take.
-    remaining: HashMap<Place, usize>,
-    running: HashMap<Place, Value<'b>>,
-    pinned: HashMap<Place, Vec<Value<'b>>>,
+    remaining: FxHashMap<Place, usize>,
+    running: FxHashMap<Place, Value<'b>>,
+    pinned: FxHashMap<Place, Vec<Value<'b>>>,
 }
 
 fn reduction(store: &Store) -> Reduction {

@@ -1,8 +1,9 @@
 //! Encodes x86-64 instructions with `iced-x86`, which has a name for each form of each. This finds the form.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
 
 use iced_x86::{Code, IcedError, Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
@@ -32,9 +33,13 @@ impl Operand {
 /// A mnemonic, the classes of its operands, and its mask register.
 type Form = (Mnemonic, [Option<Operand>; 4], Register);
 
+thread_local! {
+    /// Finding a form takes as long as encoding hundreds of instructions.
+    static FORMS: RefCell<FxHashMap<Form, Code>> = RefCell::default();
+}
+
 pub struct Encoder {
     inner: iced_x86::Encoder,
-    forms: HashMap<Form, Code>,
     pub code: Vec<u8>,
 }
 
@@ -61,9 +66,19 @@ fn instruction(code: Code, operands: &[Operand], mask: Register) -> Instruction 
     made
 }
 
+fn find(mnemonic: Mnemonic, operands: &[Operand], mask: Register) -> Code {
+    let mut fitting = Code::values().filter(|code| code.mnemonic() == mnemonic).filter(|&code| {
+        let trial = instruction(code, operands, mask);
+        trial.op_count() as usize == operands.len() && iced_x86::Encoder::new(64).encode(&trial, 0).is_ok()
+    });
+    // AVX2's forms come first and are shorter. Only AVX-512's take a mask.
+    let found = if mask == Register::None { fitting.next() } else { fitting.next_back() };
+    found.expect("the instruction has such a form")
+}
+
 impl Encoder {
     pub fn new() -> Self {
-        Self { inner: iced_x86::Encoder::new(64), forms: HashMap::new(), code: Vec::new() }
+        Self { inner: iced_x86::Encoder::new(64), code: Vec::new() }
     }
 
     pub fn put(&mut self, instruction: Result<Instruction, IcedError>) {
@@ -79,16 +94,8 @@ impl Encoder {
 
     pub fn emit_masked(&mut self, mnemonic: Mnemonic, operands: &[Operand], mask: Register) {
         let form = (mnemonic, std::array::from_fn(|at| operands.get(at).map(|each| each.class())), mask);
-        let code = *self.forms.entry(form).or_insert_with(|| {
-            let mut fitting = Code::values().filter(|code| code.mnemonic() == mnemonic).filter(|&code| {
-                let trial = instruction(code, operands, mask);
-                trial.op_count() as usize == operands.len()
-                    && iced_x86::Encoder::new(64).encode(&trial, 0).is_ok()
-            });
-            // AVX2's forms come first and are shorter. Only AVX-512's take a mask.
-            let found = if mask == Register::None { fitting.next() } else { fitting.next_back() };
-            found.expect("the instruction has such a form")
-        });
+        let code = FORMS
+            .with_borrow_mut(|forms| *forms.entry(form).or_insert_with(|| find(mnemonic, operands, mask)));
         self.put(Ok(instruction(code, operands, mask)));
     }
 }
