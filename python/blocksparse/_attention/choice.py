@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._native import attention as native
+from .._operators import define
 from .._runtime import as_capsule, empty
 from .call import TENSORS, Call, Signature
 from .layouts import checked_offsets, fixed_blocks, on_host, parse, tokens_of
@@ -136,15 +137,10 @@ def _batched(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor,
     return torch.stack([torch.nn.functional.pad(x, (0, most - x.shape[3]), value=-1) for x in results]), 0
 
 
-_library = torch.library.Library("blocksparse", "FRAGMENT")
-_library.define(
+define(
     f"choose_blocks({_SIGNATURE.schema}, int count, bool with_fixed) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
-)
-_library.impl(
-    "choose_blocks",
     lambda *arguments: _choose(_SIGNATURE.call(arguments), *arguments[-2:]),
-    "CompositeExplicitAutograd",
+    _fake,
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+    batched=_batched,
 )
-torch.library.register_fake("blocksparse::choose_blocks", _fake, lib=_library)
-torch.library.register_vmap("blocksparse::choose_blocks", _batched, lib=_library)

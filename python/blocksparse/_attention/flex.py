@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backend import fall_back
+from .._operators import define
 from .._patterns import BlockPattern2d
 from .call import TENSORS, Call, Signature
 from .flex_tiles import (
@@ -257,15 +258,12 @@ def _fake_tables(text: str, queries: int, keys: int, causal: bool, device: torch
 
 
 # A compiled graph cannot call Rust to list the blocks, and may overwrite what an operator returns.
-_library = torch.library.Library("blocksparse", "FRAGMENT")
 _UPLOADS = (torch.Tag.cudagraph_unsafe,)
-_library.define(f"flex_tiles({_RULES.schema}, int tile) -> Tensor[]", tags=_UPLOADS)
-_library.impl("flex_tiles", _copied_tiles, "CompositeExplicitAutograd")
-torch.library.register_fake("blocksparse::flex_tiles", _fake_tiles, lib=_library)
+define(f"flex_tiles({_RULES.schema}, int tile) -> Tensor[]", _copied_tiles, _fake_tiles, tags=_UPLOADS)
 # Only programs that version 0.1 exported call this one.
-_library.define(
+define(
     "flex_tables(str pattern, SymInt queries, SymInt keys, bool causal, Device device) -> Tensor[]",
+    _block_mask_tables,
+    _fake_tables,
     tags=_UPLOADS,
 )
-_library.impl("flex_tables", _block_mask_tables, "CompositeExplicitAutograd")
-torch.library.register_fake("blocksparse::flex_tables", _fake_tables, lib=_library)

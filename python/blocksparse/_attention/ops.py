@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._backend import fall_back
+from .._operators import define
 from . import gathered, native
 from .call import BASIC, DIFFERENTIABLE, EXTENDED, TENSORS, Call, Saved, Signature
 from .modes import is_traced, why_backward_needs_torch
@@ -114,21 +115,22 @@ def _register(name: str, signature: Signature) -> None:
 
     # Layouts are made on the host and uploaded, which a CUDA graph cannot replay.
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
-    _library.define(f"{name}({signature.schema}) -> (Tensor, Tensor)", tags=tags)
-    _library.define(
+    define(
+        f"{name}({signature.schema}) -> (Tensor, Tensor)",
+        forward,
+        functools.partial(_fake_forward, signature),
+        tags=tags,
+        save=save,
+        backward=_differentiate,
+    )
+    define(
         f"{name}_backward({signature.schema}, Tensor out, Tensor statistics, Tensor grad_out, "
         "Tensor? grad_total, bool[] wanted) -> Tensor[]",
+        backward,
+        _fake_backward,
         tags=tags,
     )
-    _library.impl(name, forward, "CompositeExplicitAutograd")
-    _library.impl(f"{name}_backward", backward, "CompositeExplicitAutograd")
-    name = f"blocksparse::{name}"
-    torch.library.register_fake(name, functools.partial(_fake_forward, signature), lib=_library)
-    torch.library.register_fake(f"{name}_backward", _fake_backward, lib=_library)
-    torch.library.register_autograd(name, _differentiate, setup_context=save, lib=_library)
 
 
-# torch.library.custom_op would import torch._dynamo, which takes a second.
-_library = torch.library.Library("blocksparse", "FRAGMENT")
 _register("attention", BASIC)
 _register("extended_attention", EXTENDED)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._attention.modes import is_traced, is_transformed, needs_gradient, unwrapped, why_backward_needs_torch
 from .._backend import fall_back
+from .._operators import define
 from .sweeps import Sweep
 
 _TENSORS = Sweep._fields.index("state") + 1
@@ -122,19 +123,17 @@ class _LinearAttention(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-_library = torch.library.Library("blocksparse", "FRAGMENT")
-for _name, _rest, _real, _fake in (
-    ("linear_attention", ") -> (Tensor, Tensor)", _forward, _fake_forward),
-    (
-        "linear_attention_backward",
-        ", Tensor grad_out, Tensor? grad_last, bool[] wanted) -> Tensor[]",
-        _backward,
-        _fake_backward,
-    ),
-):
-    _library.define(f"{_name}({_SCHEMA}{_rest}", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"blocksparse::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "blocksparse::linear_attention", _differentiate, setup_context=_save, lib=_library
+define(
+    f"linear_attention({_SCHEMA}) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    tags=[torch.Tag.pt2_compliant_tag],
+    save=_save,
+    backward=_differentiate,
+)
+define(
+    f"linear_attention_backward({_SCHEMA}, Tensor grad_out, Tensor? grad_last, bool[] wanted) -> Tensor[]",
+    _backward,
+    _fake_backward,
+    tags=[torch.Tag.pt2_compliant_tag],
 )

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._native import patterns as native
+from .._operators import define
 from .arguments import length
 from .errors import PatternError
 from .value import Pattern
@@ -61,7 +62,4 @@ def _fake_pattern_mask(json: str, shape: Sequence[int], enlarge: bool) -> torch.
     return torch.empty(shape, dtype=torch.bool, device="cpu")
 
 
-_LIBRARY = torch.library.Library("blocksparse", "FRAGMENT")
-_LIBRARY.define("pattern_mask(str json, SymInt[] shape, bool enlarge) -> Tensor")
-_LIBRARY.impl("pattern_mask", _pattern_mask, "CompositeExplicitAutograd")
-torch.library.register_fake("blocksparse::pattern_mask", _fake_pattern_mask, lib=_LIBRARY)
+define("pattern_mask(str json, SymInt[] shape, bool enlarge) -> Tensor", _pattern_mask, _fake_pattern_mask)

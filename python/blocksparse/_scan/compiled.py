@@ -260,6 +260,11 @@ class CompiledStep:
             sets.pop()
         stretches = [*((carries, 1) for carries in sets), (steady, None)]
         return [
-            Phase(_backward_program(step, self.memory, step.backward(each | ys)), steps, each | ys, reached(each))
+            Phase(
+                _backward_program(step, self.memory, step.backward(each | ys)),
+                steps,
+                each | ys,
+                reached(each),
+            )
             for each, steps in stretches
         ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._operators import define
 from . import torch_private as private
 from .backends.engines import engine_for
 from .capture.trace import Constants
@@ -149,15 +150,18 @@ def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]
     return [next(found) if is_wanted else None for is_wanted in wanted], [None] * len(fresh), *others
 
 
-# torch.library.custom_op would import torch._dynamo, which takes a second.
-_library = torch.library.Library("blocksparse", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
-_library.define(f"scan({_SCHEMA}) -> Tensor[]", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
-_library.define(
-    f"scan_backward(Tensor[] outputs, Tensor?[] cotangents, bool[] wanted, {_SCHEMA}) -> Tensor[]", tags=_TAGS
+define(
+    f"scan({_SCHEMA}) -> Tensor[]",
+    _forward,
+    _fake_forward,
+    tags=(*_TAGS, torch.Tag.nondeterministic_seeded),
+    save=_save,
+    backward=_differentiate,
 )
-_library.impl("scan", _forward, "CompositeExplicitAutograd")
-_library.impl("scan_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("blocksparse::scan", _fake_forward, lib=_library)
-torch.library.register_fake("blocksparse::scan_backward", _fake_backward, lib=_library)
-torch.library.register_autograd("blocksparse::scan", _differentiate, setup_context=_save, lib=_library)
+define(
+    f"scan_backward(Tensor[] outputs, Tensor?[] cotangents, bool[] wanted, {_SCHEMA}) -> Tensor[]",
+    _backward,
+    _fake_backward,
+    tags=_TAGS,
+)

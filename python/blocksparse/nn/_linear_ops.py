@@ -4,6 +4,7 @@ They take 2-D activations, run in Rust on the CPU and in torch elsewhere, and ar
 compilers see. The derivatives of each are the other two, so every order of derivative is right.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._native import linear as native
+from .._operators import define
 from .._runtime import as_array, empty
 from . import _linear_torch as in_torch
 from ._linear_torch import widen
@@ -19,18 +21,6 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 # Off the CPU, rows are taken in parts whose gathered blocks hold about this many numbers.
 _GATHERED_NUMBERS = 1 << 26
-
-_library = torch.library.Library("blocksparse", "FRAGMENT")
-for _schema in (
-    "block_linear(Tensor x, Tensor weight, Tensor? bias, Tensor layout, SymInt out_features) -> Tensor",
-    "block_linear_grad_input(Tensor grad, Tensor weight, Tensor layout, SymInt in_features) -> Tensor",
-    "block_linear_grad_weight(Tensor grad, Tensor x, Tensor layout, SymInt block_size) -> Tensor",
-):
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-
-block_linear = torch.ops.blocksparse.block_linear.default
-grad_input = torch.ops.blocksparse.block_linear_grad_input.default
-grad_weight = torch.ops.blocksparse.block_linear_grad_weight.default
 
 
 def _activations(x: Tensor) -> NDArray[Any]:
@@ -177,13 +167,25 @@ def _grad_weight_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]
     )
 
 
-def _register(operator: Any, on_cpu: Any, elsewhere: Any, fake: Any, backward: Any) -> None:
-    _library.impl(operator, on_cpu, "CPU")
-    _library.impl(operator, elsewhere, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
-    torch.library.register_autograd(operator, backward, setup_context=_save, lib=_library)
-
-
-_register(block_linear, _multiply_on_cpu, _multiply_in_torch, _fake_product, _linear_backward)
-_register(grad_input, _grad_input_on_cpu, _grad_input_in_torch, _fake_product, _grad_input_backward)
-_register(grad_weight, _grad_weight_on_cpu, _grad_weight_in_torch, _fake_grad_weight, _grad_weight_backward)
+_define = partial(define, tags=[torch.Tag.pt2_compliant_tag], save=_save)
+block_linear = _define(
+    "block_linear(Tensor x, Tensor weight, Tensor? bias, Tensor layout, SymInt out_features) -> Tensor",
+    _multiply_in_torch,
+    _fake_product,
+    on_cpu=_multiply_on_cpu,
+    backward=_linear_backward,
+)
+grad_input = _define(
+    "block_linear_grad_input(Tensor grad, Tensor weight, Tensor layout, SymInt in_features) -> Tensor",
+    _grad_input_in_torch,
+    _fake_product,
+    on_cpu=_grad_input_on_cpu,
+    backward=_grad_input_backward,
+)
+grad_weight = _define(
+    "block_linear_grad_weight(Tensor grad, Tensor x, Tensor layout, SymInt block_size) -> Tensor",
+    _grad_weight_in_torch,
+    _fake_grad_weight,
+    on_cpu=_grad_weight_on_cpu,
+    backward=_grad_weight_backward,
+)
