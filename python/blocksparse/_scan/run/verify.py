@@ -48,8 +48,17 @@ def _distance(ours: Tensor | None, theirs: Tensor | None) -> Tensor:
     return apart.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
 
 
+def _is_finite_and_within(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """The usual case, which needs no copies in double precision."""
+    if not (theirs.is_floating_point() and theirs.numel()):
+        return False
+    return float((ours - theirs).abs().max()) <= tolerance * float(theirs.abs().max()) < torch.inf
+
+
 def _is_close(ours: Tensor | None, theirs: Tensor | None, precision: float, spread: float = 0) -> bool:
     tolerance = min(precision**0.5, _MOST_RELATIVE_ERROR)
+    if ours is not None and theirs is not None and _is_finite_and_within(ours, theirs, tolerance):
+        return True
     bound = (
         tolerance * _magnitude(theirs.detach()) if theirs is not None and theirs.is_floating_point() else 0
     )
