@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ._native import runtime
 
 _CPU = torch.device("cpu")
+_HUGE_PAGE = 2 << 20
 _HALVES = (torch.bfloat16, torch.float16)
 to_dlpack: Callable[[torch.Tensor], object] = torch._C._to_dlpack
 _to_capsule = getattr(torch._C, "_to_dlpack_versioned", None)
@@ -68,6 +69,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
     runtime.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
+
+
+def huge_block(size: int) -> NDArray[Any]:
+    """Bytes that begin at the edge of a huge page, since the part before the first edge would get small ones."""
+    whole = torch.empty(size + _HUGE_PAGE, dtype=torch.uint8, device=_CPU)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    runtime.advise_huge_pages(whole.data_ptr() + start, size)
+    return as_array(whole)[start : start + size]
 
 
 @contextmanager

@@ -24,6 +24,10 @@ def test_a_block_serves_a_similar_length_once_it_is_free():
     assert again[:, 0].tolist() == list(range(2, 2 * LONG_ENOUGH - 5, 2))
 
 
+def test_a_block_begins_at_a_huge_page():
+    assert pool.empty((5 * pool.LEAST_BYTES + 1,), torch.uint8).data_ptr() % (2 << 20) == 0
+
+
 @pytest.mark.parametrize("keep", [lambda ys: ys[7], lambda ys: ys.detach()[7].numpy(), lambda ys: ys.data[7]])
 def test_a_view_keeps_its_values(keep):
     kept = keep(multiples_of(1.0, LONG_ENOUGH))

@@ -10,8 +10,8 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from ..._runtime import as_array
 from ..._runtime import empty as fresh
+from ..._runtime import huge_block
 from ..torch_private import empty_on_cpu
 
 Block = memoryview
@@ -49,7 +49,7 @@ def _take(size: int) -> Block:
         if len(block) == size and _idle.pop(id(block), None) is not None:
             return block
     _trim(_MOST_UNSUITABLE_BYTES)
-    return memoryview(as_array(fresh((size,), torch.uint8)))  # type: ignore[arg-type]
+    return memoryview(huge_block(size))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=256)
