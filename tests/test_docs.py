@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from blocksparse._scan.lower.calls import TABLE
+from blocksparse._scan.lower.ops import load_all
+from blocksparse._scan.lower.table import TABLE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,6 +36,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_list_of_operations_is_the_engines_table():
+    load_all()
     groups = {entry.group: [] for entry in TABLE.values()}
     for name in sorted(TABLE):
         groups[TABLE[name].group].append(f"`{name}`")

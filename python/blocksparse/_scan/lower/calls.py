@@ -17,7 +17,7 @@ from . import ops
 from .contents import Complex, Contents, from_planes, plane_count, planes_of
 from .dtypes import kind_of, narrowed
 from .graph import Graph
-from .table import COMPLEX_TABLE, TABLE, Context, Entry
+from .table import COMPLEX_TABLE, Context, Entry
 from .value import Value
 
 _DEEPEST_DECOMPOSITION = 8
@@ -34,7 +34,7 @@ def _functional_name(operator: Operator) -> str:
 
 
 def _entry(operator: Operator) -> Entry | None:
-    return TABLE.get(_functional_name(operator))
+    return None if operator.is_view else ops.entry_named(_functional_name(operator))
 
 
 @cache
@@ -115,6 +115,7 @@ class Lowering:
         types = [self.types[slot.index] for slot in [*call.operands(), *filter(None, call.results)]]
         entry, name = _entry(call.operator), _functional_name(call.operator)
         if any(each.dtype.is_complex for each in types):
+            ops.load_all()
             lower, is_exact = COMPLEX_TABLE.get(name), False
         else:
             lower, is_exact = (None, False) if entry is None else (entry.lower, entry.is_exact)
