@@ -71,10 +71,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
-def huge_block(size: int) -> NDArray[Any]:
-    """Bytes that begin at the edge of a huge page, since the part before the first edge would get small ones."""
-    whole = torch.empty(size + _HUGE_PAGE, dtype=torch.uint8, device=_CPU)
-    start = -whole.data_ptr() % _HUGE_PAGE
+def new_block(size: int) -> NDArray[Any]:
+    """Bytes. If they get huge pages they begin at the edge of one, since what lay before it would get small pages."""
+    slack = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else 0
+    whole = torch.empty(size + slack, dtype=torch.uint8, device=_CPU)
+    start = -whole.data_ptr() % slack if slack else 0
     runtime.advise_huge_pages(whole.data_ptr() + start, size)
     return as_array(whole)[start : start + size]
 

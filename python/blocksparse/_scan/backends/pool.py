@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._runtime import empty as fresh
-from ..._runtime import huge_block
+from ..._runtime import new_block
 from ..torch_private import empty_on_cpu
 
 Block = memoryview
@@ -49,7 +49,7 @@ def _take(size: int) -> Block:
         if len(block) == size and _idle.pop(id(block), None) is not None:
             return block
     _trim(_MOST_UNSUITABLE_BYTES)
-    return memoryview(huge_block(size))  # type: ignore[arg-type]
+    return memoryview(new_block(size))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=256)
