@@ -20,7 +20,7 @@ from blocksparse._scan.capture.probe import Probe
 from blocksparse._scan.compiled import CompiledStep
 from blocksparse._scan.errors import Defect
 from blocksparse._scan.lower.calls import rules_for
-from blocksparse._scan.lower.ops import pointwise
+from blocksparse._scan.lower.ops import load_all, pointwise
 from blocksparse._scan.lower.table import TABLE
 from blocksparse._scan.plain import PlainLoop
 from blocksparse._scan.problem import Problem
@@ -71,6 +71,7 @@ def test_its_pickle_gives_the_same_programs():
 @pytest.fixture
 def wrong_formula():
     """Replaces the formula of an operator."""
+    load_all()
     kept = dict(TABLE)
 
     def forget():

@@ -33,14 +33,19 @@ def _functional_name(operator: Operator) -> str:
     return _IN_PLACE_SHIFTS.get(name, name if name.endswith("__") else name.removesuffix("_"))
 
 
+def _only_views(operator: Operator) -> bool:
+    """`matmul` ends in a view whose schema hides that it is one."""
+    return operator.is_view or operator is aten._unsafe_view.default
+
+
 def _entry(operator: Operator) -> Entry | None:
-    return None if operator.is_view else ops.entry_named(_functional_name(operator))
+    return None if _only_views(operator) else ops.entry_named(_functional_name(operator))
 
 
 @cache
 def rules_for(operator: Operator) -> Rules:
     entry, takes_numbers = _entry(operator), _functional_name(operator) in _DRAWS_WITH_NUMBERS
-    return Rules(takes_numbers, may_decline=not operator.is_view) if entry is None else entry.rules
+    return Rules(takes_numbers, may_decline=not _only_views(operator)) if entry is None else entry.rules
 
 
 def _rules_without_numbers(operator: Operator) -> Rules:
@@ -93,7 +98,8 @@ class Lowering:
     def lower_call(self, position: int, call: OperatorCall) -> None:
         if call.operator is aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
             source, axis, index = decode(call.args, self.resolve)
-            planes = [ops.indexing.select_by_tensor(plane, axis, index) for plane in planes_of(source)]
+            select = ops.lowering_of("select")
+            planes = [select(self.context(call), plane, axis, index) for plane in planes_of(source)]
             self.contents.bind(call.results[0], from_planes(planes))
             self.contents.freeze(call.args[0])
         elif self._is_view(call):

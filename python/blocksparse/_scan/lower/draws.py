@@ -16,7 +16,8 @@ from ..capture.operators import aten, facts_of
 from ..capture.trace import OperatorCall, Slot, Stream, TensorType, Trace
 from ..torch_private import Operator
 from .guards import require
-from .table import TABLE, Context
+from .ops import lowering_of
+from .table import Context
 from .value import Value
 
 _FILLS = {
@@ -60,7 +61,7 @@ def _choice(context: Context, noise: Value, odds: Value, *_: Any, **options: Any
     """The first of some exponential clocks to ring."""
     require((odds >= 0) * (odds < math.inf))
     require(odds.fold("max", [-1]) > 0)
-    index: Value = TABLE["argmax"].lower(context, odds / noise, -1, True)
+    index: Value = lowering_of("argmax")(context, odds / noise, -1, True)
     return index
 
 

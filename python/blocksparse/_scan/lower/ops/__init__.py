@@ -1,25 +1,37 @@
-"""The entries of the table, one module for each family of operators."""
+"""The entries of the table, one module for each family of operators. A family loads when a step may need it."""
 
-from functools import cache
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 from ..table import TABLE, Entry
-from . import comparisons, indexing, pointwise, products, reductions, structure
 
-__all__ = ["comparisons", "indexing", "pointwise", "products", "reductions", "structure"]
+# The commonest come first.
+_FAMILIES = (
+    *("pointwise", "structure", "reductions", "products", "comparisons", "indexing"),
+    *("block_sparse", "complex_numbers", "convolution", "fourier", "linear_algebra", "pooling"),
+)
+# By family: the table's names once it has loaded. The table itself also has those that another thread is still adding.
+_names: dict[str, frozenset[str]] = {}
 
-_COMMON_NAMES = frozenset(TABLE)
-# Most steps use none of these, and their first call is quicker without them.
-_RARE_FAMILIES = "block_sparse", "complex_numbers", "convolution", "fourier", "linear_algebra", "pooling"
 
-
-@cache
-def load_all() -> None:
-    for family in _RARE_FAMILIES:
+def _load(family: str) -> frozenset[str]:
+    if family not in _names:
         import_module(f".{family}", __name__)
+        _names.setdefault(family, frozenset(TABLE))
+    return _names[family]
+
+
+def load_all() -> None:
+    for family in _FAMILIES:
+        _load(family)
 
 
 def entry_named(name: str) -> Entry | None:
-    if name not in _COMMON_NAMES:
-        load_all()
-    return TABLE.get(name)
+    return TABLE[name] if any(name in _load(family) for family in _FAMILIES) else None
+
+
+def lowering_of(name: str) -> Callable[..., Any]:
+    entry = entry_named(name)
+    assert entry is not None, name
+    return entry.lower

@@ -38,7 +38,9 @@ def index_select(context: Context, x: Value, dim: int, index: Value) -> Value:
     return take(x, dim, _along(index, x, dim)).reshape(context.shape)
 
 
-def select_by_tensor(x: Value, dim: int, index: Value) -> Value:
+@entry("select")
+def select_by_tensor(context: Context, x: Value, dim: int, index: Value) -> Value:
+    """With any other index it is a view, and needs no entry."""
     return take(x, dim, _along(wrapped_index(index, x.shape[dim]), x, dim)).select(dim, 0)
 
 
