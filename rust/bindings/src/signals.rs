@@ -14,12 +14,16 @@ const INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local!(static THREAD: ThreadId = thread::current().id());
 
+/// On cache lines of its own, since the caller writes to it at every check while other threads read what is beside it.
+#[repr(align(128))]
+struct Apart<T>(T);
+
 /// Torch's threads, with Python's signal handlers run now and then, which only the calling thread can do.
 struct Signals {
     threads: usize,
     caller: ThreadId,
     /// When they last ran, and what one of them raised.
-    state: Mutex<(Instant, Option<PyErr>)>,
+    state: Apart<Mutex<(Instant, Option<PyErr>)>>,
     raised: AtomicBool,
 }
 
@@ -34,7 +38,7 @@ impl Executor for Signals {
 
     fn is_interrupted(&self) -> bool {
         if THREAD.with(|thread| *thread == self.caller)
-            && let Ok(mut state) = self.state.lock()
+            && let Ok(mut state) = self.state.0.lock()
             && state.1.is_none()
             && state.0.elapsed() >= INTERVAL
         {
@@ -50,9 +54,9 @@ pub fn interruptibly<R: Send>(py: Python<'_>, kernel: impl FnOnce(&dyn Executor)
     let signals = Signals {
         threads: executor().threads(),
         caller: THREAD.with(|thread| *thread),
-        state: Mutex::new((Instant::now(), None)),
+        state: Apart(Mutex::new((Instant::now(), None))),
         raised: AtomicBool::new(false),
     };
     let outcome = without_gil(py, || kernel(&signals));
-    signals.state.into_inner().unwrap_or_else(PoisonError::into_inner).1.map_or(outcome, Err)
+    signals.state.0.into_inner().unwrap_or_else(PoisonError::into_inner).1.map_or(outcome, Err)
 }
