@@ -2,9 +2,26 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..table import TABLE, Entry
+
+# Tools that bundle a program find its modules by their import statements.
+if TYPE_CHECKING:
+    from . import (  # noqa: F401  # noqa: F401
+        block_sparse,
+        comparisons,
+        complex_numbers,
+        convolution,
+        fourier,
+        indexing,
+        linear_algebra,
+        pointwise,
+        pooling,
+        products,
+        reductions,
+        structure,
+    )
 
 # The commonest come first.
 _FAMILIES = (
