@@ -8,7 +8,7 @@ from ..table import TABLE, Entry
 
 # Tools that bundle a program find its modules by their import statements.
 if TYPE_CHECKING:
-    from . import (  # noqa: F401  # noqa: F401
+    from . import (  # noqa: F401
         block_sparse,
         comparisons,
         complex_numbers,
