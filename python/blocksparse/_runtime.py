@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from ._native import runtime
 
 _CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
 _HALVES = (torch.bfloat16, torch.float16)
 to_dlpack: Callable[[torch.Tensor], object] = torch._C._to_dlpack
 _to_capsule = getattr(torch._C, "_to_dlpack_versioned", None)
@@ -72,10 +71,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def new_block(size: int) -> NDArray[Any]:
-    """Bytes. If they get huge pages they begin at the edge of one, since what lay before it would get small pages."""
-    slack = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else 0
-    whole = torch.empty(size + slack, dtype=torch.uint8, device=_CPU)
-    start = -whole.data_ptr() % slack if slack else 0
+    """Bytes, on huge pages from the first if there are many."""
+    alignment = runtime.best_alignment(size)
+    whole = torch.empty(size + alignment - 1, dtype=torch.uint8, device=_CPU)
+    start = -whole.data_ptr() % alignment
     runtime.advise_huge_pages(whole.data_ptr() + start, size)
     return as_array(whole)[start : start + size]
 

@@ -73,12 +73,12 @@ impl<T: Real> Fetcher<T> {
     ) -> Rows<'a, T> {
         let width = keys.shape()[3];
         let stride = (width + self.vector - 1) & !(self.vector - 1);
-        if let Keys::Real(Tensor { data, strides, .. }) = *keys
+        if let Keys::Real(tensor @ Tensor { data, strides, .. }) = *keys
             && width > 0
             && (strides[3] == 1 || width == 1)
             && (reading == Reading::Elements || stride == width)
         {
-            let data = &data[batch * strides[0] + head * strides[1]..];
+            let data = &data[tensor.start_of([batch, head, 0])..];
             return Rows { data, starts: scaled(runs, strides[2], &mut self.starts) };
         }
         let count = runs.iter().map(Range::len).sum();

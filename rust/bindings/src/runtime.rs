@@ -136,6 +136,11 @@ fn advise_huge_pages(address: usize, bytes: usize) {
     memory::advise_huge_pages(address, bytes);
 }
 
+#[pyfunction]
+fn best_alignment(bytes: usize) -> usize {
+    memory::best_alignment(bytes)
+}
+
 /// Takes the addresses of `torch_parallel_for` and `torch_get_num_threads`.
 #[pyfunction]
 #[allow(unsafe_code)]
@@ -181,6 +186,7 @@ fn select_instruction_set(name: &str) -> PyResult<&'static str> {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     reserve::refill();
     module.add_function(wrap_pyfunction!(advise_huge_pages, module)?)?;
+    module.add_function(wrap_pyfunction!(best_alignment, module)?)?;
     module.add_function(wrap_pyfunction!(instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(note_fork, module)?)?;
     module.add_function(wrap_pyfunction!(select_instruction_set, module)?)?;

@@ -72,6 +72,11 @@ impl<T> Grow<T> for Vec<T> {
     }
 }
 
+/// Where a block should begin: at the edge of a huge page if it gets them, since what lay before would get small ones.
+pub fn best_alignment(bytes: usize) -> usize {
+    if bytes >= LEAST_FOR_HUGE_PAGES { HUGE_PAGE } else { 1 }
+}
+
 /// Asks for huge pages under a large block of memory, which makes its first touch several times cheaper.
 #[allow(unsafe_code)]
 pub fn advise_huge_pages(address: usize, bytes: usize) {

@@ -17,7 +17,7 @@ from . import ops
 from .contents import Complex, Contents, from_planes, plane_count, planes_of
 from .dtypes import kind_of, narrowed
 from .graph import Graph
-from .table import COMPLEX_TABLE, Context, Entry
+from .table import Context, Entry
 from .value import Value
 
 _DEEPEST_DECOMPOSITION = 8
@@ -121,8 +121,7 @@ class Lowering:
         types = [self.types[slot.index] for slot in [*call.operands(), *filter(None, call.results)]]
         entry, name = _entry(call.operator), _functional_name(call.operator)
         if any(each.dtype.is_complex for each in types):
-            ops.load_all()
-            lower, is_exact = COMPLEX_TABLE.get(name), False
+            lower, is_exact = ops.complex_lowering_of(name), False
         else:
             lower, is_exact = (None, False) if entry is None else (entry.lower, entry.is_exact)
         if lower is None:

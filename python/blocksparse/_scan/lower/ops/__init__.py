@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..table import TABLE, Entry
+from ..table import COMPLEX_TABLE, TABLE, Entry
 
 # Tools that bundle a program find its modules by their import statements.
 if TYPE_CHECKING:
@@ -52,3 +52,9 @@ def lowering_of(name: str) -> Callable[..., Any]:
     entry = entry_named(name)
     assert entry is not None, name
     return entry.lower
+
+
+def complex_lowering_of(name: str) -> Callable[..., Any] | None:
+    """Complex entries call real ones of many families."""
+    load_all()
+    return COMPLEX_TABLE.get(name)

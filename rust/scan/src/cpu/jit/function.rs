@@ -1,6 +1,6 @@
 //! The outline of a compiled function: its entry and exit, and its loops.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::frame::{Room, field, patch_lanes};
 use super::isa::{Address, Isa, Jump, Vectors, Word};
@@ -19,7 +19,7 @@ pub struct Function {
     pub room: Room,
     /// Each has one number in every lane.
     pub constants: Vec<Line>,
-    numbers: HashMap<Line, usize>,
+    numbers: FxHashMap<Line, usize>,
     /// The calls of the routine that leads to [`patch_lanes`].
     pub calls: Vec<Jump>,
     /// The vector registers that the routine must save: how many, and how many bytes of each.
