@@ -1,4 +1,4 @@
-"""A step that has been seen before is recorded only once a call. It must still see every change."""
+"""A step that has been seen before is recorded at most once a call. It must still see every change."""
 
 import random
 import threading

@@ -12,6 +12,7 @@ from .._cache import Cache
 from .backends.engines import engine_for
 from .backends.loop import run_loop
 from .bound import run_bound
+from .capture.fingerprint import fingerprint_of
 from .capture.probe import Probe, check_setting
 from .cost import break_even
 from .errors import Declined, Defect, Fault
@@ -19,6 +20,7 @@ from .lower.calls import rules_for
 from .plain import PlainLoop
 from .prepare import Bound, prepare
 from .problem import Problem
+from .recall import recall, remember
 from .recordings import Recordings, setting_of
 from .run.engine import Engine
 from .trees import Leaves
@@ -109,6 +111,16 @@ class Attempt:
         self._probe = Probe(self._loop, rules_for)
         return prepare(self._probe, engine)
 
+    def _recall_or_prepare(self, engine: Engine) -> Bound | None:
+        problem = self._loop.problem
+        fingerprint = fingerprint_of(problem)
+        if fingerprint is not None and (bound := recall(fingerprint, problem, engine)) is not None:
+            return bound
+        bound = self._prepare(engine)
+        if fingerprint is not None and bound is not None:
+            remember(fingerprint, bound, problem)
+        return bound
+
     def _run_if_it_pays(self, bound: Bound | None, records: bool) -> tuple[Leaves, Leaves] | None:
         loop = self._loop
         if bound is None or (
@@ -118,14 +130,15 @@ class Attempt:
         return run_bound(bound, loop, self._backend)
 
     def _recorded(self, engine: Engine) -> tuple[Leaves, Leaves] | None:
+        """A recalled step is charged for a recording too, so that the same call always goes the same way."""
         problem = self._loop.problem
         if self._backend != "auto" or problem.length >= _ALWAYS_RECORDED:
-            return self._run_if_it_pays(self._prepare(engine), records=True)
+            return self._run_if_it_pays(self._recall_or_prepare(engine), records=True)
         shapes = [leaf.shape for leaf in problem.init] + [leaf.shape[1:] for leaf in problem.xs]
         key: Hashable = problem.identity, engine.name, torch.is_grad_enabled(), *shapes
         if problem.length < (_break_evens.get(key) or 0):
             return None
-        bound = self._prepare(engine)
+        bound = self._recall_or_prepare(engine)
         if bound is not None:
             shortest = break_even(bound, records=True)
             _break_evens.put(key, _SLOW_STEP_RECORDED if math.isinf(shortest) else shortest)

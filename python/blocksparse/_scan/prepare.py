@@ -42,8 +42,8 @@ class Bound(NamedTuple):
     needs_grad: list[bool]
     # Whether what it computes may depend on the order of its arguments' axes in memory.
     follows_layouts: bool
-    # Whether its first recording is all that a later call will need.
-    is_known: bool
+    # The key of its first recording, if that is all that a later call will need.
+    known_as: Hashable
     # How many of Python's objects a recording searches and compares.
     watched: int
 
@@ -112,7 +112,7 @@ def _stands_for_all(first: Recording, capture: Capture) -> bool:
     )
 
 
-def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, is_known: bool) -> Bound:
+def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, known_as: Hashable) -> Bound:
     first, typical = capture.first, capture.typical
     return Bound(
         step=step,
@@ -126,14 +126,18 @@ def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, i
         lines=typical.recorder.lines,
         needs_grad=typical.carries_need_grad(),
         follows_layouts=bool(typical.recorder.draws) or typical.recorder.follows_layouts,
-        is_known=is_known,
+        known_as=known_as,
         watched=len(probe.snapshot.holders),
     )
 
 
-def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -> Bound | None:
+def known_step(key: Hashable, engine: Engine) -> _Known | None:
     known = cache.get(key)
-    if not isinstance(known, _Known) or engine.name not in known.step.forward.verified:
+    return known if isinstance(known, _Known) and engine.name in known.step.forward.verified else None
+
+
+def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -> Bound | None:
+    if (known := known_step(key, engine)) is None:
         return None
     numbers = first.recorder.numbers
     if known.step.trace.seeds:
@@ -142,7 +146,7 @@ def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -
         numbers = known.numbers
     first.check()
     capture = Capture(0, first, first, first, first.recorder.first_states())
-    bound = _bound(known.step, engine, probe, capture, is_known=True)
+    bound = _bound(known.step, engine, probe, capture, key)
     return bound._replace(constants=bound.constants._replace(numbers=numbers), needs_grad=known.needs_grad)
 
 
@@ -166,12 +170,13 @@ def prepare(probe: Probe, engine: Engine) -> Bound | None:
     capture = probe.capture(first)
     if capture is None:
         return None
-    is_known = key is not None and _stands_for_all(first, capture)
+    if key is not None and not _stands_for_all(first, capture):
+        key = None
     try:
-        bound = _bound(_compiled(capture.typical, problem), engine, probe, capture, is_known)
+        bound = _bound(_compiled(capture.typical, problem), engine, probe, capture, key)
         _verify(bound, capture.last)
     except Declined as refusal:
         raise refusal.located(capture.typical.recorder.lines) from refusal.__cause__
-    if is_known:
+    if key is not None:
         cache.put(key, _Known(bound.step, bound.needs_grad, list(bound.constants.numbers)))
     return bound

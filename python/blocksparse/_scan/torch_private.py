@@ -28,13 +28,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The dictionaries in which a module keeps what looks like its attributes.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_HOOK_TABLES = tuple(f"_{kind}" for kind in _HOOK_KINDS)
 # `nn.LSTM` and its kin make these again from their weights whenever they are out of date.
 RNN_CACHES = frozenset(("_flat_weights", "_flat_weight_refs"))
 # What every module has, and no call of one reads or changes by itself.
-IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {
-    *MODULE_TABLES,
-    *(f"_{kind}" for kind in _HOOK_KINDS),
-}
+IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {*MODULE_TABLES, *_HOOK_TABLES}
+# All that a module has for its hooks and its `state_dict`.
+HOOK_FIELDS = frozenset(vars(torch.nn.Module())) - {*MODULE_TABLES, "training"}
+# What a call of a module looks up.
+MODULE_CALLS = ("forward", "_call_impl", "_compiled_call_impl")
 without_torch_functions = torch._C.DisableTorchFunction
 
 _GLOBAL_HOOKS = {
@@ -127,6 +129,15 @@ def is_view(tensor: Tensor) -> bool:
 def is_lazy(attributes: dict[str, Any]) -> bool:
     """Whether these are the attributes of a module that has yet to make its parameters."""
     return "_initialize_hook" in attributes
+
+
+def has_hooks(attributes: dict[str, Any]) -> bool:
+    """Whether a call of the module with these attributes runs any."""
+    return any(map(attributes.get, _HOOK_TABLES))
+
+
+def has_function_modes() -> bool:
+    return bool(_len_torch_function_stack())
 
 
 def ambient_modes(leaves: Sequence[Tensor]) -> Hashable:
@@ -254,6 +265,13 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 def direct_call(operator: Operator) -> Callable[..., Any]:
     return operator._op  # type: ignore[no-any-return]
+
+
+def gives_tensors(name: str) -> bool:
+    """Whether aten has an operator of this name that returns nothing but tensors."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    kinds = [{str(result.type) for result in each.returns} for each in schemas]
+    return any(each and each <= {"Tensor", "List[Tensor]"} for each in kinds)
 
 
 def schema(operator: Operator) -> Any:

@@ -58,7 +58,7 @@ MOST_OBJECTS = 20_000
 # Of a longer container only so many items are entered, and only if some code mentions its name.
 MOST_ITEMS = 1000
 # The flag of a class that was made at run time.
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
 
 SCALARS = frozenset((bool, int, float, complex, str, bytes, NoneType, range, torch.Size))
 BUILT_IN_CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset))
@@ -117,7 +117,7 @@ def own_classes(kind: type) -> tuple[type, ...]:
     return tuple(
         base
         for base in kind.__mro__
-        if base.__flags__ & _HEAP_TYPE and (base.__module__ == "builtins" or not is_library(base.__module__))
+        if base.__flags__ & HEAP_TYPE and (base.__module__ == "builtins" or not is_library(base.__module__))
     )
 
 

@@ -1,0 +1,126 @@
+"""The code whose operators follow from its arguments alone. Whatever is not named here may read anything."""
+
+import dis
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._native.scan import match_copies
+from .. import torch_private as private
+
+
+class OpaqueError(Exception):
+    """Only running the step shows what it does."""
+
+
+PURE_CLASSES = frozenset(
+    (
+        *(bool, complex, dict, enumerate, filter, float, int, list, map, range, reversed, slice, tuple, zip),
+        *(AssertionError, IndexError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError),
+        *(Tensor, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, torch.no_grad),
+    )
+)
+_PURE_BUILTINS = frozenset(
+    (abs, all, any, divmod, isinstance, len, max, min, pow, round, sorted, sum, tuple.__new__)
+)
+_PURE_MODULES = ("torch.functional", "torch.nn.functional")
+# What a fingerprint holds of a tensor, and the methods that are operators under another name.
+_TENSOR_NAMES = frozenset(
+    "H T bfloat16 bool byte cdouble cfloat device dim double dtype float half int is_complex is_cpu "  # noqa: SIM905
+    "is_cuda is_floating_point long name ndim new_tensor numel requires_grad shape size type".split()
+)
+# These pass for operators, but read or change more than a tensor's values.
+_IMPURE_OPERATORS = frozenset(("grad", "detach_", "requires_grad_", "from_file"))
+# These reach attributes by a name that is not in the code, or lead to other frames.
+_INDIRECT_NAMES = ("format", "format_map", "gi_frame", "cr_frame", "ag_frame")
+_INDIRECT_INSTRUCTIONS = ("IMPORT_", "MATCH_CLASS", "LOAD_BUILD_CLASS", "STORE_ATTR", "DELETE_ATTR")
+_IMPORTED_BY_TORCH = ("builtins", "typing", "typing_extensions", "warnings", "_py_warnings")
+_WRAPPED: dict[type, str] = {
+    **dict.fromkeys((MethodType, classmethod, staticmethod), "__func__"),
+    property: "fget",
+    type(lru_cache(len)): "__wrapped__",
+}
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def _is_pure_operator(name: str) -> bool:
+    return not name.startswith("_") and name not in _IMPURE_OPERATORS and private.gives_tensors(name)
+
+
+def _is_safe_attribute(name: str) -> bool:
+    """The code does not say whose attribute it is, so it must be safe on a tensor, a string or a function."""
+    if name.startswith("__") or name in _INDIRECT_NAMES:
+        return False
+    return not hasattr(Tensor, name) or name in _TENSOR_NAMES or _is_pure_operator(name)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names | None:
+    """All that a function and those that it defines can look up. `None` if the code does not show that."""
+    found = Names((), ())
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            if (inner := names_in(constant)) is None:
+                return None
+            found = Names(found.globals + inner.globals, found.attributes + inner.attributes)
+    variables, attributes = list(found.globals), list(found.attributes)
+    formats = any(isinstance(constant, str) and "%" in constant for constant in code.co_consts)
+    for each in dis.get_instructions(code):
+        if each.opname.startswith(_INDIRECT_INSTRUCTIONS):
+            return None
+        formats |= each.opname.startswith("FORMAT_")
+        if each.opname.endswith("_GLOBAL"):
+            variables.append(each.argval)
+        elif each.opcode in dis.hasname:
+            if not _is_safe_attribute(each.argval):
+                return None
+            attributes.append(each.argval)
+    return Names(tuple(dict.fromkeys(variables)), tuple(dict.fromkeys(attributes + ["__repr__"] * formats)))
+
+
+def is_torchs(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] == "torch"
+
+
+def is_pure_builtin(function: BuiltinFunctionType) -> bool:
+    module = function.__module__
+    if is_torchs(module):
+        return _is_pure_operator(function.__name__)
+    return module == "math" or function in _PURE_BUILTINS
+
+
+def is_pure_function(function: FunctionType) -> bool:
+    """For one of torch's. The flags that these read choose among kernels that compute the same."""
+    return function.__globals__["__name__"] in _PURE_MODULES or function is torch.is_tensor
+
+
+def _is_unpatched(value: Any) -> bool:
+    if type(value) in _WRAPPED:
+        return _is_unpatched(getattr(value, _WRAPPED[type(value)]))
+    if isinstance(value, type) or not (callable(value) or hasattr(type(value), "__get__")):
+        return True
+    origin = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
+    return is_torchs(origin) or origin in _IMPORTED_BY_TORCH
+
+
+# By a module or a class of torch's: a copy of its attributes, and what stands for that copy unless it has a patch.
+_editions: dict[Any, tuple[list[dict[str, Any]], object | None]] = {}
+
+
+def edition_of(owner: ModuleType | type) -> object:
+    """An object that stays the same while the attributes of `owner` do. Torch's own code calls these too."""
+    known = _editions.get(owner)
+    if known is None or not match_copies([vars(owner)], known[0]):
+        copy = vars(owner).copy()
+        known = _editions[owner] = [copy], object() if all(map(_is_unpatched, copy.values())) else None
+    if known[1] is None:
+        raise OpaqueError
+    return known[1]
