@@ -237,6 +237,14 @@ def a_patch_beneath_a_layer(patch):
     return nn.Linear(3, 3), lambda: patch.setattr(F, "linear", lambda x, *_: -x)
 
 
+def a_patch_beneath_an_operator(patch):
+    return lambda x: 2**x, lambda: patch.setattr(torch, "pow", torch.mul)
+
+
+def a_patch_beneath_a_method(patch):
+    return lambda x: x.norm(), lambda: patch.setattr(torch, "norm", lambda x, *_, **__: x.sum())
+
+
 def a_patched_layer(patch):
     return nn.Linear(3, 3), lambda: patch.setattr(nn.Linear, "forward", lambda _, x: -x)
 
@@ -371,6 +379,7 @@ LISTED = [
     *(an_attribute_of_a_python_module, a_field_of_a_named_tuple, evaluation_mode, a_setting_of_a_layer),
     *(a_new_hook, a_forward_of_the_instance, a_parametrization, a_patched_function, a_patch_beneath_a_layer),
     *(a_patched_layer, a_patched_method, a_shadowed_builtin),
+    *(a_patch_beneath_an_operator, a_patch_beneath_a_method),
 ]
 UNLISTED = [
     *(a_setting_in_the_environment, a_value_that_is_read, a_branch_on_a_tensor, a_gradient, a_version),

@@ -26,6 +26,7 @@ from .reach import HEAP_TYPE
 from .trusted import (
     PURE_CLASSES,
     OpaqueError,
+    behind_operators,
     edition_of,
     is_pure_builtin,
     is_pure_function,
@@ -38,7 +39,6 @@ _MOST_PARTS = 3000
 _BY_VALUE = frozenset((bool, int, str, NoneType, torch.dtype, torch.device, torch.memory_format, torch.Size))
 # Equal numbers may have zeros of different sign, and equal ranges different ends.
 _BY_TEXT = frozenset((float, complex, np.float64, range, type(...)))
-_CALLED_BY_TORCH: tuple[Any, ...] = torch, nn.functional, Tensor
 _CONSTRUCTORS = "__new__", "__init__"
 # No operation on an instance calls these, unless it is formatted.
 _IDLE_METHODS = frozenset(
@@ -71,6 +71,8 @@ class _Walk:
         # The attributes that any code so far looks up, and the places where it may find them.
         self._names: dict[str, None] = {}
         self._namespaces: list[Mapping[str, Any]] = []
+        # Whether any function or layer so far is torch's, and written in Python.
+        self._enters_torch = False
 
     def add(self, thing: Any) -> None:
         kind, parts = type(thing), self.parts
@@ -110,6 +112,15 @@ class _Walk:
                     self.parts += at, name
                     self.add(namespace[name])
                     is_growing = True
+
+    def add_torch(self) -> None:
+        """What torch's own Python calls may have been patched. To compare all of that is slow, and rarely needed."""
+        callees = behind_operators()(vars(torch))
+        if set(map(type, callees)) != {BuiltinFunctionType}:
+            raise OpaqueError
+        self.parts += edition_of(Tensor), callees
+        if self._enters_torch or not vars(Tensor).keys().isdisjoint(self._names):
+            self.parts += edition_of(torch), edition_of(nn.functional)
 
     def _sequence(self, items: Any) -> None:
         if len(items) > _MOST_PARTS:
@@ -158,6 +169,7 @@ class _Walk:
         if is_torchs(variables.get("__name__")):
             if not is_pure_function(function):
                 raise OpaqueError
+            self._enters_torch = True
             return
         if (names := names_in(code)) is None or type(variables) is not dict:
             raise OpaqueError
@@ -219,6 +231,7 @@ class _Walk:
         # Only a container is known to do nothing with its parts but call them.
         if attributes["_modules"] and kind.__module__ != nn.Sequential.__module__:
             raise OpaqueError
+        self._enters_torch = True
         self.parts += map(edition_of, kind.__mro__[:-1])
         for name, value in list(attributes.items()):
             if name not in private.HOOK_FIELDS:
@@ -284,13 +297,16 @@ def fingerprint_of(problem: Problem) -> Fingerprint | None:
         tuple([(leaf.shape[1:], _layout(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])
     )
     try:
-        for nesting in filter(None, (step.carry, step.x, step.args)):
-            walk.add_outline(nesting.outline)
-            walk.add(nesting.others or None)
+        for nesting in step.carry, step.x, step.args:
+            if nesting is None or nesting.is_bare:
+                parts.append(nesting is None)
+            else:
+                walk.add_outline(nesting.outline)
+                walk.add(nesting.others)
         walk.add(problem.args)
         walk.add(step.function)
         walk.add_attributes()
-        parts += map(edition_of, _CALLED_BY_TORCH)
+        walk.add_torch()
     # A variable may be unset, or another thread may change a container meanwhile.
     except (OpaqueError, KeyError, ValueError, RuntimeError):
         return None

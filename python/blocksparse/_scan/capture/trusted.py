@@ -1,7 +1,10 @@
 """The code whose operators follow from its arguments alone. Whatever is not named here may read anything."""
 
 import dis
-from functools import lru_cache
+import inspect
+from collections.abc import Callable
+from functools import cache, lru_cache
+from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -109,6 +112,16 @@ def _is_unpatched(value: Any) -> bool:
         return True
     origin = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
     return is_torchs(origin) or origin in _IMPORTED_BY_TORCH
+
+
+@cache
+def behind_operators() -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    """Picks from torch's attributes those that a tensor's operators call, as `2 ** x` calls `torch.pow`."""
+    methods = [inspect.unwrap(value) for name, value in vars(Tensor).items() if name.startswith("__")]
+    names = {name for each in methods if type(each) is FunctionType for name in each.__code__.co_names}
+    return itemgetter(
+        *sorted(name for name in names if _is_pure_operator(name) and callable(vars(torch).get(name)))
+    )
 
 
 # By a module or a class of torch's: a copy of its attributes, and what stands for that copy unless it has a patch.
