@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from blocksparse import scan
+from blocksparse import Loop, scan, while_loop
 from blocksparse._scan.capture.probe import Probe
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, native, python_loop
@@ -401,6 +401,49 @@ def test_a_change_is_seen(case, recordings, monkeypatch):
     assert not torch.allclose(before[1], expected[1])
     for _ in range(3):
         assert_same(native(step, INIT, XS), expected)
+
+
+def loop_of(first, second, arguments, include_eos):
+    loop = Loop()
+    loop.input("x"), loop.prev("h", initial=INIT)
+    loop.layer("a", first, "x")
+    loop.layer("h", second, *arguments)
+    if include_eos is not None:
+        loop.end(loop.layer("done", lambda x: x[:, 0] > 0, "x"), include_eos=include_eos)
+    return loop
+
+
+@pytest.mark.parametrize("lengths", [None, [20, 5]])
+def test_each_graph_of_a_loop_gets_its_own_program(recordings, lengths):
+    def mix(a, h):
+        return torch.tanh(a - 0.5 * h)
+
+    for first in torch.sin, lambda x: x * RATE:
+        for arguments in ("a", "prev:h"), ("prev:h", "a"):
+            for include_eos in None, True, False:
+                call = partial(loop_of(first, mix, arguments, include_eos), {"x": XS}, lengths=lengths)
+                for stack in "h", ["a", "h"], ["h", "a"]:
+                    for _ in range(3):
+                        known, found = len(recordings), call(stack=stack, backend="native")
+                        assert_same(found, call(stack=stack, backend="torch"))
+                    assert len(recordings) == known
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_while_loop_is_not_run(recordings, by_row):
+    counts = []
+    for limit in 5.0, 5.0, 9.0:
+        rate = (1.1 + torch.rand(2)).requires_grad_()
+
+        def goes_on(state, limit=limit):
+            return state["x"] < limit if by_row else state["x"].sum() < limit
+
+        run = partial(while_loop, goes_on, lambda state, rate=rate: {"x": state["x"] * rate})
+        init = {"x": 0.5 + torch.rand(2)}
+        found = [run(init, backend=backend) for backend in ("native", "torch")]
+        assert_same(*[(each, gradients(each, [rate])) for each in found])
+        counts.append(len(recordings))
+    assert counts[0] == counts[1] < counts[2]
 
 
 class Scaling(TorchFunctionMode):

@@ -38,6 +38,14 @@ class Program:
         self._targets = [nodes[ref.target] for ref in self.refs]
         self._layers = [(node, function_of(node)) for node in needed if node._kind == "layer"]
 
+    def outline(self) -> list[Any]:
+        """All that a call depends on, with each node as its name."""
+        groups = self._sources, self.refs, self._targets, self.emitted, [self.end] if self.end else []
+        layers = [
+            (node.name, function, _names(node._args), _names(node._kwargs)) for node, function in self._layers
+        ]
+        return [*map(_names, groups), self.include_eos, self.uses_step, layers]
+
     def __call__(self, states: Values, sources: Values) -> tuple[Values, Values, Any]:
         """The next states, the emitted values and the end's value."""
         values: dict[Node, Any] = dict(zip(self._sources, sources, strict=True))
@@ -66,6 +74,15 @@ class Program:
                     f"{node.name!r} is an output, so it must hold tensors, not {_describe(values[node])}"
                 )
         return new_states, tuple([values[node] for node in self.emitted]), self.end and values[self.end]
+
+
+def _names(nodes: Any) -> Any:
+    kind = type(nodes)
+    if kind is tuple or kind is list:
+        return kind(map(_names, nodes))
+    if kind is dict:
+        return dict(zip(nodes, map(_names, nodes.values()), strict=True))
+    return nodes.name if isinstance(nodes, Node) else pytree.tree_map(_names, nodes)
 
 
 def _reachable(nodes: Mapping[str, Node], roots: list[Node]) -> list[Node]:

@@ -64,8 +64,9 @@ def pose(
         _check_rows(program.refs, init, (rows,))
     # scan needs something to carry.
     carry = init or (torch.zeros(rows or 0, dtype=torch.bool, device=device),)
-    ragged = lengths if is_ragged else None
-    return Problem(step, carry, xs, steps=steps, lengths=ragged, roots=roots, is_settled=True), finish
+    options: dict[str, Any] = {"lengths": lengths if is_ragged else None, "is_settled": True}
+    options["made_of"] = lambda: ("to the last step", program.outline(), rows)
+    return Problem(step, carry, xs, steps=steps, roots=roots, **options), finish
 
 
 def _pose_until_ended(
@@ -119,6 +120,7 @@ def _pose_until_ended(
     carry, args = (init, torch.zeros_like(limits), limits > 0), (limits, *idle_nesting.tensors)
     roots = roots | {"has lengths": lengths is not None}
     options: dict[str, Any] = {"stops": stops, "is_settled": True, "ending_rows": batch[0] if batch else None}
+    options["made_of"] = lambda: ("until ended", program.outline(), rows, lengths is None)
     return Problem(step, carry, xs, args, steps=steps, roots=roots, **options), finish
 
 

@@ -154,12 +154,13 @@ class Attempt:
             except Fault:
                 # The value of a tensor that the step reads into Python may have changed since it was recorded.
                 recordings.forget(setting)
-        if is_short and self._backend == "auto" and setting in recordings.declined.copy():
+        was_declined = setting in recordings.declined.copy()
+        if was_declined and is_short and self._backend == "auto":
             return None
         # New identities, so that an argument is not taken for an attribute or a global that is the same tensor now.
         problem.args = [leaf.view_as(leaf) for leaf in problem.args]
         try:
-            bound = self._prepare(engine)
+            bound = self._recall_or_prepare(engine) if was_declined else self._prepare(engine)
         except Declined:
             recordings.declined.append(setting)
             raise

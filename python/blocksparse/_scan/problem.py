@@ -2,7 +2,7 @@
 
 import gc
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
@@ -84,6 +84,7 @@ class Problem:
         checkpoint: int | None = None,
         stops: bool = False,
         roots: dict[str, Any] | None = None,
+        made_of: Callable[[], Any] | None = None,
         is_settled: bool = False,
         ending_rows: int | None = None,
     ) -> None:
@@ -102,6 +103,8 @@ class Problem:
         self.checkpoint = None if checkpoint is None else integer("checkpoint", checkpoint, least=1)
         # The user's own objects that the step is made of, by name. The search for Python state starts there.
         self.roots = roots or {"step": function}
+        # For a function of this package's: gives all that decides what it does, to take its place in a fingerprint.
+        self.made_of = made_of
         carry, x = carry_nesting(init), Nesting("xs", xs, (NoneType,))
         # A list or a dictionary among the arguments is passed on as it is, since the step may change it.
         more = Nesting("args", tuple(args), (object,), only_tuples=True) if args else None

@@ -171,7 +171,7 @@ class Recordings(Unwatched):
     def clear(self) -> None:
         # Each is replaced whole and never changed, so that threads need no lock.
         self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
-        # The last settings in which a short call is not worth a recording.
+        # The last settings in which no recording could be kept.
         self.declined: deque[Hashable] = deque(maxlen=_MOST_SETTINGS)
         for name in [name for name in vars(self) if name.startswith("lent_")]:
             delattr(self, name)

@@ -73,7 +73,15 @@ def _run(cond_fn: Any, body_fn: Any, init: Any, steps: int, backend: str) -> Any
     def run(state: tuple[Tensor, ...], steps: int, backend: str) -> Any:
         rows = len(running) if has_rows else None
         problem = Problem(
-            step, state, None, steps=steps, stops=True, roots=roots, is_settled=True, ending_rows=rows
+            step,
+            state,
+            None,
+            steps=steps,
+            stops=True,
+            roots=roots,
+            made_of=lambda: ("while_loop", cond_fn, body_fn, carry, has_rows, idle),
+            is_settled=True,
+            ending_rows=rows,
         )
         return solve(problem, backend)[0]
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .. import torch_private as private
 from ..problem import Problem
-from ..trees import Branch, Leaves
+from ..trees import Branch, Leaves, Nesting
 from .holders import instance_dict
 from .reach import HEAP_TYPE
 from .trusted import (
@@ -90,15 +90,6 @@ class _Walk:
             parts.append(weakref.ref(kind) if enter is None else kind)
             (enter or _Walk._instance)(self, thing)
 
-    def add_outline(self, outline: Branch | None) -> None:
-        if outline is None:
-            return self.parts.append(None)
-        if not has_plain_containers(outline):
-            raise OpaqueError
-        self._sequence((outline.kind, outline.keys, len(outline.children)))
-        for child in outline.children:
-            self.add_outline(child)
-
     def add_attributes(self) -> None:
         """Looks every name up in every namespace. What is found may bring more of both."""
         done: list[int] = []
@@ -136,6 +127,19 @@ class _Walk:
         for key, value in list(items.items()):
             self.add(key)
             self.add(value)
+
+    def _nesting(self, nesting: Nesting) -> None:
+        if not has_plain_containers(nesting.outline):
+            raise OpaqueError
+        self._outline(nesting.outline)
+        self.add(nesting.others or None)
+
+    def _outline(self, outline: Branch | None) -> None:
+        if outline is None:
+            return self.parts.append(None)
+        self._sequence((outline.kind, outline.keys, len(outline.children)))
+        for child in outline.children:
+            self._outline(child)
 
     def _tensor(self, tensor: Tensor) -> None:
         if not private.is_plain(tensor):
@@ -257,6 +261,7 @@ _ENTRANCES: dict[type, Callable[[_Walk, Any], None]] = {
     **dict.fromkeys((tuple, list), _Walk._sequence),
     **dict.fromkeys((dict, OrderedDict), _Walk._dictionary),
     **dict.fromkeys((type, type(Tensor)), _Walk._class),
+    Nesting: _Walk._nesting,
     FunctionType: _Walk._function,
     BuiltinFunctionType: _Walk._builtin,
     ModuleType: _Walk._module,
@@ -297,14 +302,9 @@ def fingerprint_of(problem: Problem) -> Fingerprint | None:
         tuple([(leaf.shape[1:], _layout(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])
     )
     try:
-        for nesting in step.carry, step.x, step.args:
-            if nesting is None or nesting.is_bare:
-                parts.append(nesting is None)
-            else:
-                walk.add_outline(nesting.outline)
-                walk.add(nesting.others)
-        walk.add(problem.args)
-        walk.add(step.function)
+        for thing in step.carry, step.x, step.args, problem.args:
+            walk.add(thing)
+        walk.add(step.function if problem.made_of is None else problem.made_of())
         walk.add_attributes()
         walk.add_torch()
     # A variable may be unset, or another thread may change a container meanwhile.

@@ -30,10 +30,11 @@ _PURE_BUILTINS = frozenset(
     (abs, all, any, divmod, isinstance, len, max, min, pow, round, sorted, sum, tuple.__new__)
 )
 _PURE_MODULES = ("torch.functional", "torch.nn.functional")
-# What a fingerprint holds of a tensor, and the methods that are operators under another name.
+# What a fingerprint holds of a tensor, its methods that are operators by another name, and those that only raise.
 _TENSOR_NAMES = frozenset(
     "H T bfloat16 bool byte cdouble cfloat device dim double dtype float half int is_complex is_cpu "  # noqa: SIM905
-    "is_cuda is_floating_point long name ndim new_tensor numel requires_grad shape size type".split()
+    "is_cuda is_floating_point long name ndim new_tensor numel requires_grad shape size type "
+    "cholesky eig lstsq qr solve".split()
 )
 # These pass for operators, but read or change more than a tensor's values.
 _IMPURE_OPERATORS = frozenset(("grad", "detach_", "requires_grad_", "from_file"))
