@@ -70,6 +70,6 @@ def break_even(bound: Bound, records: bool) -> float:
     fixed += (bound.engine.call_seconds + copying) * (1 + bool(trace.seeds))
     if records:
         fixed += _RECORDING + _RECORDED_OPERATOR * trace.forward_calls + _WATCHED_OBJECT * bound.watched
-    if records and bound.known_as is None:
+    if records and not bound.is_known:
         fixed += _RECORDING + _RECORDED_OPERATOR * len(trace.calls) + _WATCHED_OBJECT * bound.watched
     return fixed / saving if saving > 0 else math.inf

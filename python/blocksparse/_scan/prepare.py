@@ -42,8 +42,8 @@ class Bound(NamedTuple):
     needs_grad: list[bool]
     # Whether what it computes may depend on the order of its arguments' axes in memory.
     follows_layouts: bool
-    # The key of its first recording, if that is all that a later call will need.
-    known_as: Hashable
+    # Whether its first recording is all that a later call will need.
+    is_known: bool
     # How many of Python's objects a recording searches and compares.
     watched: int
 
@@ -112,7 +112,7 @@ def _stands_for_all(first: Recording, capture: Capture) -> bool:
     )
 
 
-def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, known_as: Hashable) -> Bound:
+def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, is_known: bool) -> Bound:
     first, typical = capture.first, capture.typical
     return Bound(
         step=step,
@@ -126,18 +126,14 @@ def _bound(step: CompiledStep, engine: Engine, probe: Probe, capture: Capture, k
         lines=typical.recorder.lines,
         needs_grad=typical.carries_need_grad(),
         follows_layouts=bool(typical.recorder.draws) or typical.recorder.follows_layouts,
-        known_as=known_as,
+        is_known=is_known,
         watched=len(probe.snapshot.holders),
     )
 
 
-def known_step(key: Hashable, engine: Engine) -> _Known | None:
-    known = cache.get(key)
-    return known if isinstance(known, _Known) and engine.name in known.step.forward.verified else None
-
-
 def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -> Bound | None:
-    if (known := known_step(key, engine)) is None:
+    known = cache.get(key)
+    if not isinstance(known, _Known) or engine.name not in known.step.forward.verified:
         return None
     numbers = first.recorder.numbers
     if known.step.trace.seeds:
@@ -146,7 +142,7 @@ def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -
         numbers = known.numbers
     first.check()
     capture = Capture(0, first, first, first, first.recorder.first_states())
-    bound = _bound(known.step, engine, probe, capture, key)
+    bound = _bound(known.step, engine, probe, capture, is_known=True)
     return bound._replace(constants=bound.constants._replace(numbers=numbers), needs_grad=known.needs_grad)
 
 
@@ -170,13 +166,12 @@ def prepare(probe: Probe, engine: Engine) -> Bound | None:
     capture = probe.capture(first)
     if capture is None:
         return None
-    if key is not None and not _stands_for_all(first, capture):
-        key = None
+    is_known = key is not None and _stands_for_all(first, capture)
     try:
-        bound = _bound(_compiled(capture.typical, problem), engine, probe, capture, key)
+        bound = _bound(_compiled(capture.typical, problem), engine, probe, capture, is_known)
         _verify(bound, capture.last)
     except Declined as refusal:
         raise refusal.located(capture.typical.recorder.lines) from refusal.__cause__
-    if key is not None:
+    if is_known:
         cache.put(key, _Known(bound.step, bound.needs_grad, list(bound.constants.numbers)))
     return bound

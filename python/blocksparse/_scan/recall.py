@@ -1,20 +1,23 @@
 """Finds a step that has been recorded before by its fingerprint, so that a call need not run it."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import weakref
+from typing import Any, NamedTuple
 
 from .._cache import Cache
 from .capture.fingerprint import Fingerprint, has_plain_containers
 from .capture.operators import facts_of
-from .prepare import MOST_CACHED, Bound, known_step
+from .compiled import CompiledStep
+from .prepare import MOST_CACHED, Bound
 from .problem import Problem
 from .run.engine import Engine
 from .trees import Nesting
 
 
 class _Memory(NamedTuple):
-    # Without tensors, and without the compiled step, which only the one cache keeps alive.
-    bound: Bound
+    # Only the one cache keeps it alive.
+    step: weakref.ref[CompiledStep]
+    # The fields of a `Bound` that follow its step.
+    rest: tuple[Any, ...]
     # Of each captured tensor, among those of the fingerprint.
     places: list[int]
     y: Nesting
@@ -23,14 +26,10 @@ class _Memory(NamedTuple):
 _memories: Cache[_Memory] = Cache(MOST_CACHED)
 
 
-def _key(fingerprint: Fingerprint, engine: Engine) -> Hashable:
-    return fingerprint.key, engine.name
-
-
 def remember(fingerprint: Fingerprint, bound: Bound, problem: Problem) -> None:
     places = {id(tensor): at for at, tensor in enumerate(fingerprint.tensors)}
     if (
-        bound.known_as is None
+        not bound.is_known
         or bound.homes
         or not all(id(each) in places for each in bound.captured)
         or not has_plain_containers(problem.y.outline)
@@ -38,15 +37,14 @@ def remember(fingerprint: Fingerprint, bound: Bound, problem: Problem) -> None:
         or any(facts_of(call.operator).is_read for call in bound.step.trace.calls)
     ):
         return
-    bare = bound._replace(carries=[], captured=[], step=None, generator_states=None)  # type: ignore[arg-type]
-    memory = _Memory(bare, [places[id(each)] for each in bound.captured], problem.y)
-    _memories.put(_key(fingerprint, bound.engine), memory)
+    rest = bound._replace(generator_states=None)[3:]
+    memory = _Memory(weakref.ref(bound.step), rest, [places[id(each)] for each in bound.captured], problem.y)
+    _memories.put((fingerprint.key, bound.engine.name), memory)
 
 
 def recall(fingerprint: Fingerprint, problem: Problem, engine: Engine) -> Bound | None:
-    memory = _memories.get(_key(fingerprint, engine))
-    if memory is None or (known := known_step(memory.bound.known_as, engine)) is None:
+    memory = _memories.get((fingerprint.key, engine.name))
+    if memory is None or (step := memory.step()) is None:
         return None
     problem.known_y = memory.y
-    captured = [fingerprint.tensors[at] for at in memory.places]
-    return Bound(problem.init, captured, known.step, *memory.bound[3:])
+    return Bound(problem.init, list(map(fingerprint.tensors.__getitem__, memory.places)), step, *memory.rest)

@@ -19,11 +19,25 @@ fn check_transposed<T: Pod + PartialEq + std::fmt::Debug>(dtype: DType, bits: im
     }
 }
 
+/// The source ends at its last element, as that of the imaginary parts of complex numbers does.
+fn check_alternate<T: Pod + PartialEq + std::fmt::Debug>(dtype: DType, bits: impl Fn(usize) -> T) {
+    for len in 1..70 {
+        let source: Vec<T> = (0..2 * len - 1).map(&bits).collect();
+        let mut copy = vec![T::zeroed(); len];
+        let alternate = Array::new(dtype, &source, &[len], &[2]);
+        ArrayMut::new(dtype, &mut copy, &[len], 0).copy_from(&alternate).unwrap();
+        assert_eq!(copy, source.into_iter().step_by(2).collect::<Vec<_>>(), "{len}");
+    }
+}
+
 #[test]
-fn a_transposed_copy_keeps_every_bit_at_sizes_around_each_vector_width() {
+fn a_copy_keeps_every_bit_at_sizes_around_each_vector_width() {
     for set in InstructionSet::available() {
         set.select();
-        check_transposed(DType::F32, |at| 0x7f80_0001 + at as u32);
-        check_transposed(DType::I64, |at| 0x7ff0_0000_0000_0001 + at as i64);
+        let (single, double) = (|at| 0x7f80_0001 + at as u32, |at| 0x7ff0_0000_0000_0001 + at as i64);
+        check_transposed(DType::F32, single);
+        check_transposed(DType::I64, double);
+        check_alternate(DType::F32, single);
+        check_alternate(DType::I64, double);
     }
 }

@@ -166,10 +166,11 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> None:
         code, variables = function.__code__, function.__globals__
-        self.parts.append(code)
-        self.add(function.__defaults__)
-        self.add(function.__kwdefaults__)
-        self._namespace(function.__dict__)
+        has_extras = bool(function.__defaults__ or function.__kwdefaults__ or function.__dict__)
+        self.parts += code, has_extras
+        if has_extras:
+            self._sequence((function.__defaults__, function.__kwdefaults__))
+            self._namespace(function.__dict__)
         if is_torchs(variables.get("__name__")):
             if not is_pure_function(function):
                 raise OpaqueError
@@ -302,8 +303,8 @@ def fingerprint_of(problem: Problem) -> Fingerprint | None:
         tuple([(leaf.shape[1:], _layout(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])
     )
     try:
-        for thing in step.carry, step.x, step.args, problem.args:
-            walk.add(thing)
+        is_bare = step.carry.is_bare and step.x.is_bare and step.args is None and not problem.args
+        walk.add(None if is_bare else (step.carry, step.x, step.args, problem.args))
         walk.add(step.function if problem.made_of is None else problem.made_of())
         walk.add_attributes()
         walk.add_torch()

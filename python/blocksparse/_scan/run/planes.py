@@ -12,13 +12,13 @@ from ..trees import Leaves
 def split(tensors: Leaves) -> Leaves:
     if not any(map(Tensor.is_complex, tensors)):
         return tensors
-    return [
-        plane
-        for tensor in tensors
-        for plane in (
-            torch.view_as_real(tensor.resolve_conj()).unbind(-1) if tensor.is_complex() else (tensor,)
-        )
-    ]
+    planes: Leaves = []
+    for each in tensors:
+        if each.is_complex():
+            planes += torch.view_as_real(each.resolve_conj() if each.is_conj() else each).unbind(-1)
+        else:
+            planes.append(each)
+    return planes
 
 
 def joined(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor]) -> Leaves:

@@ -44,10 +44,12 @@ impl Hints {
                 }
                 if self.ahead != 0 && bytes >= PREFETCHED_BYTES {
                     // One prefetch a line, since a burst of them stalls. The last line may overlap the one before.
-                    return (0..bytes).step_by(LINE).map(|at| at.min(bytes - LINE)).for_each(|at| {
+                    for line in 0..bytes.div_ceil(LINE) {
+                        let at = (line * LINE).min(bytes - LINE);
                         _mm_prefetch::<_MM_HINT_T1>(source.add(at).wrapping_offset(self.ahead).cast());
                         target.add(at).copy_from_nonoverlapping(source.add(at), LINE);
-                    });
+                    }
+                    return;
                 }
             }
             target.copy_from_nonoverlapping(source, bytes);

@@ -1,8 +1,10 @@
 //! Strided copies between an array and an arena.
 
 use std::marker::PhantomData;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use blocksparse_simd::Real;
+use blocksparse_simd::fearless_simd::prelude::*;
+use blocksparse_simd::{MAX_LANES, Real, dispatch, lanes, load, store};
 
 use super::lines::Hints;
 use super::transpose::Crossing;
@@ -138,14 +140,17 @@ unsafe fn copy<T: Real>(
         }
         match *inner {
             [] if (from, to) == (1, 1) => target.copy_from_nonoverlapping(source, extent),
-            // The real or the imaginary parts of complex numbers. With a fixed stride the loop is vectorised.
-            [] if (from, to) == (2, 1) => (0..extent).for_each(|at| *target.add(at) = *source.add(2 * at)),
+            // The real or the imaginary parts of complex numbers.
+            [] if (from, to) == (2, 1) && extent > MAX_LANES => {
+                dispatch!(simd => copy_alternate(simd, (source, target), extent))
+            }
             [] => starts.for_each(|(source, target)| *target = *source),
             [(len, 1, 1)] if (from, to) == (len as isize, len as isize) => {
                 target.copy_from_nonoverlapping(source, extent * len)
             }
-            [(len @ 16.., 1, 1)] => starts
-                .for_each(|(source, target)| hints.copy(source.cast(), target.cast(), len * size_of::<T>())),
+            [(len @ 16.., 1, 1)] => dispatch!(_simd => for (source, target) in starts {
+                hints.copy(source.cast(), target.cast(), len * size_of::<T>())
+            }),
             [(len @ 8.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 8>(ends, len)),
             [(len @ 4.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 4>(ends, len)),
             [(len, 0, 1)] => {
@@ -171,6 +176,24 @@ unsafe fn copy<T: Real>(
             }
         }
     }
+}
+
+/// Every other element, for a `len` of more than one vector.
+///
+/// # Safety
+/// `2 len - 1` elements must be valid to read from the first pointer, and `len` to write to the second.
+#[allow(unsafe_code)]
+#[inline(always)]
+unsafe fn copy_alternate<T: Real, S: Simd>(simd: S, (source, target): (*const T, *mut T), len: usize) {
+    // SAFETY: as promised.
+    let (source, target) = unsafe { (from_raw_parts(source, 2 * len - 1), from_raw_parts_mut(target, len)) };
+    let lanes = lanes::<T, S>();
+    for (pairs, to) in source.chunks_exact(2 * lanes).zip(target.chunks_exact_mut(lanes)) {
+        store::<T, S>(load(simd, pairs).deinterleave(load(simd, &pairs[lanes..])).0, to);
+    }
+    // Nothing may follow the last element, so the last pairs start one early.
+    let pairs = &source[source.len() - 2 * lanes..];
+    store::<T, S>(load(simd, pairs).deinterleave(load(simd, &pairs[lanes..])).1, &mut target[len - lanes..]);
 }
 
 /// From `N` to `2 N` dense elements in two moves, which may overlap. A call of `memcpy` would take longer.
