@@ -3,7 +3,7 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 const LINE: usize = 64;
-/// Shorter runs were slower with a prefetch.
+/// Shorter runs gain from a prefetch only if they go backwards, where the hardware does less by itself.
 const PREFETCHED_BYTES: usize = 16 * LINE;
 /// An output this large would only push everything else out of the cache before it is read.
 const UNCACHED_BYTES: usize = 16 << 20;
@@ -42,7 +42,7 @@ impl Hints {
                         _mm_stream_si128(target.add(at).cast(), _mm_loadu_si128(source.add(at).cast()))
                     });
                 }
-                if self.ahead != 0 && bytes >= PREFETCHED_BYTES {
+                if self.ahead != 0 && bytes >= if self.ahead < 0 { LINE } else { PREFETCHED_BYTES } {
                     // One prefetch a line, since a burst of them stalls. The last line may overlap the one before.
                     for line in 0..bytes.div_ceil(LINE) {
                         let at = (line * LINE).min(bytes - LINE);

@@ -144,6 +144,9 @@ unsafe fn copy<T: Real>(
             [] if (from, to) == (2, 1) && extent > MAX_LANES => {
                 dispatch!(simd => copy_alternate(simd, (source, target), extent))
             }
+            // One number a step, backwards in time. With fixed strides the loop is vectorised.
+            [] if (from, to) == (-1, 1) => (0..extent).for_each(|at| *target.add(at) = *source.sub(at)),
+            [] if (from, to) == (1, -1) => (0..extent).for_each(|at| *target.sub(at) = *source.add(at)),
             [] => starts.for_each(|(source, target)| *target = *source),
             [(len, 1, 1)] if (from, to) == (len as isize, len as isize) => {
                 target.copy_from_nonoverlapping(source, extent * len)
@@ -153,6 +156,7 @@ unsafe fn copy<T: Real>(
             }),
             [(len @ 8.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 8>(ends, len)),
             [(len @ 4.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 4>(ends, len)),
+            [(len @ 2.., 1, 1)] => starts.for_each(|ends| copy_short::<T, 2>(ends, len)),
             [(len, 0, 1)] => {
                 starts.for_each(|(source, target)| (0..len).for_each(|at| *target.add(at) = *source))
             }
