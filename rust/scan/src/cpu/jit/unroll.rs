@@ -19,7 +19,7 @@ use crate::cpu::kernel::{Action, Instruction, Nest, Store, Term};
 use crate::ir::access::Axis;
 use crate::ir::{DType, Elementwise, Reduction};
 
-/// A body longer than this many machine instructions gains nothing more from unrolling.
+/// With 16 registers, a body longer than this many machine instructions gains nothing more from unrolling.
 const BODY_COST: usize = 500;
 const MOST_VECTORS: usize = 16;
 /// Left free for constants, and for the values inside a formula.
@@ -302,7 +302,8 @@ pub fn unroll(instruction: &Instruction, target: Target, resources: &Resources) 
     let (width, chains) = (vectors.lanes(), registers.div_ceil(4).min(MOST_ABREAST));
 
     let moves = vector_axis.strides.iter().map(|stride| if matches!(stride, 0 | 1) { 1 } else { width });
-    let whole = (BODY_COST / (nest.cost() + moves.sum::<usize>())).clamp(1, MOST_VECTORS);
+    let body_cost = BODY_COST * registers.div_ceil(16);
+    let whole = (body_cost / (nest.cost() + moves.sum::<usize>())).clamp(1, MOST_VECTORS);
     let budget =
         Budget { whole, row: whole.clamp(4, registers.div_ceil(2)), turn: 1 << whole.max(2).ilog2() };
     let Shape { repeat, body, leftover } = Shape::choose(&mut outer, vector_axis, width, budget);
