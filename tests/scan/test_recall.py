@@ -18,10 +18,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from blocksparse import Loop, scan, while_loop
+from blocksparse import FallbackWarning, Loop, scan, while_loop
 from blocksparse._scan.capture.probe import Probe
+from blocksparse.nn import Scan
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, native, python_loop
 
@@ -372,7 +374,57 @@ def the_state_of_a_mock(patch):
     return nn.Linear(3, 3), lambda: setattr(F.linear, "return_value", torch.zeros(3))
 
 
+def data_on_a_class_of_torch(patch):
+    patch.setattr(nn.Linear, "rates", [1.0], raising=False)
+    layer = nn.Linear(3, 3)
+    return lambda x: x * layer.rates[0], lambda: nn.Linear.rates.insert(0, 2.0)
+
+
+def data_on_all_parameters(patch):
+    patch.setattr(nn.Parameter, "rate", 1.0, raising=False)
+    weight = nn.Parameter(torch.rand(3))
+    return lambda x: x * weight * weight.rate, lambda: patch.setattr(nn.Parameter, "rate", 2.0)
+
+
+def the_keys_of_an_object(_):
+    class Options:
+        def keys(self):
+            return self.chosen
+
+        def __getitem__(self, _):
+            return 0.5
+
+    options = Options()
+    options.chosen = ["min"]
+    return lambda x: x.clamp(**options), lambda: setattr(options, "chosen", ["max"])
+
+
+def an_item_of_a_class(_):
+    class Registry:
+        rate = 1.0
+
+        def __class_getitem__(cls, _):
+            return cls.rate
+
+    return lambda x: x * Registry["rate"], lambda: setattr(Registry, "rate", 2.0)
+
+
+def the_offset_of_a_view(_):
+    whole = torch.rand(8)
+    part = [whole[:6]]
+    return (
+        lambda x: x * part[0].as_strided((3,), (1,), 2) + part[0][0],
+        lambda: part.insert(0, whole[2:]) or part.pop(),
+    )
+
+
+def the_axes_of_a_product(_):
+    weight, axes = torch.rand(3, 3), torch.tensor([[1], [0]])
+    return lambda x: torch.tensordot(x, weight, axes), lambda: axes.data[1].fill_(1)
+
+
 LISTED = [
+    *(data_on_a_class_of_torch, data_on_all_parameters, the_keys_of_an_object),
     *(a_closure, a_global, the_sign_of_a_zero, the_type_of_a_number, a_default, an_attribute_of_a_function),
     *(an_attribute_of_a_tensor, new_code, a_keyword_of_a_partial, the_order_of_a_dictionary),
     *(which_tensors_are_one, the_shape_of_an_unused_tensor, a_class_attribute, an_operator_of_an_object),
@@ -382,6 +434,7 @@ LISTED = [
     *(a_patch_beneath_an_operator, a_patch_beneath_a_method),
 ]
 UNLISTED = [
+    *(an_item_of_a_class, the_offset_of_a_view, the_axes_of_a_product),
     *(a_setting_in_the_environment, a_value_that_is_read, a_branch_on_a_tensor, a_gradient, a_version),
     *(a_flag_of_torch, the_seed, an_attribute_by_a_made_name, an_attribute_through_the_dictionary),
     *(all_parameters, an_import, an_array, a_memo, a_comparison_of_dataclasses, a_member_of_an_enum),
@@ -485,6 +538,64 @@ def test_each_setting_gets_its_own_program():
                         found.append(run(step, INIT, xs))
                 assert_same(*found, tolerance=1e-2)
                 assert found[0][1].requires_grad == found[1][1].requires_grad
+
+
+def test_the_choice_of_attention_kernels_is_seen():
+    keys, xs = leaf(1, 1, 4, 3), XS.double()
+    step = through(lambda x: F.scaled_dot_product_attention(x[None, None], keys, keys)[0, 0])
+
+    def second_derivative(run):
+        (slope,) = gradients(run(step, INIT.double(), xs), [keys], create_graph=True)
+        return gradients(slope, [keys])
+
+    native(step, INIT.double(), xs)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same(second_derivative(native), second_derivative(python_loop))
+
+
+def test_deterministic_mode_is_seen():
+    step = through(lambda x: x.put(torch.tensor([0]), torch.ones(1)))
+    native(step, INIT, XS)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match="deterministic"):
+            native(step, INIT, XS)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_keys_of_y_are_this_calls_objects():
+    for layer in nn.Tanh(), nn.Tanh():
+        assert layer in native(lambda h, x, layer=layer: (h + x, {layer: layer(h)}), INIT, XS)[1]
+
+
+def test_a_method_of_all_modules_is_not_skipped():
+    layer = nn.Linear(3, 3)
+    step = through(lambda x: layer.zero_grad() or layer(x))
+    native(step, INIT, XS)[1].sum().backward()
+    with pytest.warns(FallbackWarning, match="grad"):
+        scan(step, INIT, XS.repeat(300, 1, 1))
+    assert layer.weight.grad is None
+
+
+def test_a_change_just_before_the_recording_is_not_kept_for_the_state_before(monkeypatch):
+    layer, start = nn.Dropout(1.0), Probe.__init__
+    step = through(lambda x: layer(x) * 0.123)
+    native(through(torch.sin), INIT, XS)
+    with monkeypatch.context() as patch:
+        patch.setattr(Probe, "__init__", lambda *arguments: layer.eval() and start(*arguments))
+        native(step, INIT, XS)
+    layer.train()
+    assert_same(native(step, INIT, XS), python_loop(step, INIT, XS))
+
+
+def test_a_proxy_of_an_object_that_is_gone_is_no_obstacle():
+    model = Model().eval()
+    vars(model)["owner"] = weakref.proxy(Model())
+    vars(model.layers[0])["owner"] = model.owner
+    gc.collect()
+    for run in partial(native, model), Scan(model, backend="native"):
+        assert_same(run(Pair(INIT, INIT), XS), python_loop(model, Pair(INIT, INIT), XS))
 
 
 def test_bad_data_in_the_first_slice_raises_torchs_error():

@@ -1,10 +1,11 @@
 """Finds a step that has been recorded before by its fingerprint, so that a call need not run it."""
 
 import weakref
+from operator import is_
 from typing import Any, NamedTuple
 
 from .._cache import Cache
-from .capture.fingerprint import Fingerprint, has_plain_containers
+from .capture.fingerprint import Fingerprint, fingerprint_of, has_plain_containers
 from .capture.operators import facts_of
 from .compiled import CompiledStep
 from .prepare import MOST_CACHED, Bound
@@ -36,6 +37,10 @@ def remember(fingerprint: Fingerprint, bound: Bound, problem: Problem) -> None:
         # A value that is read into Python may differ from call to call, and would fail its guard.
         or any(facts_of(call.operator).is_read for call in bound.step.trace.calls)
     ):
+        return
+    # Another thread may have changed the step before it was recorded.
+    again = fingerprint_of(problem)
+    if again is None or again.key != fingerprint.key or not all(map(is_, again.tensors, fingerprint.tensors)):
         return
     rest = bound._replace(generator_states=None)[3:]
     memory = _Memory(weakref.ref(bound.step), rest, [places[id(each)] for each in bound.captured], problem.y)

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import call
 from types import CodeType
 from typing import Any, ClassVar, TypeVar
 
@@ -42,6 +43,19 @@ without_torch_functions = torch._C.DisableTorchFunction
 _GLOBAL_HOOKS = {
     f"torch's global {kind}": getattr(module_internals, f"_global_{kind}") for kind in _HOOK_KINDS
 }
+_KERNEL_FLAGS = [
+    getattr(torch._C, f"_get_{name}")
+    for name in (
+        *(
+            "deterministic_algorithms",
+            "deterministic_algorithms_warn_only",
+            "mkldnn_enabled",
+            "cudnn_enabled",
+        ),
+        *(f"{kind}_sdp_enabled" for kind in ("flash", "math", "mem_efficient", "cudnn", "overrideable")),
+        "math_sdp_allow_fp16_bf16_reduction",
+    )
+]
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _has_storage, _is_functional = torch._C._has_storage, torch._is_functional_tensor
@@ -134,6 +148,11 @@ def is_lazy(attributes: dict[str, Any]) -> bool:
 def has_hooks(attributes: dict[str, Any]) -> bool:
     """Whether a call of the module with these attributes runs any."""
     return any(map(attributes.get, _HOOK_TABLES))
+
+
+def kernel_flags() -> Hashable:
+    """They choose among operators, which differ in whether they are allowed and in the derivatives that they have."""
+    return *map(call, _KERNEL_FLAGS), *torch._C._get_sdp_priority_order()  # type: ignore[attr-defined]
 
 
 def has_function_modes() -> bool:

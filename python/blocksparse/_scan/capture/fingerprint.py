@@ -28,6 +28,7 @@ from .trusted import (
     OpaqueError,
     behind_operators,
     edition_of,
+    is_code,
     is_pure_builtin,
     is_pure_function,
     is_torchs,
@@ -39,10 +40,10 @@ _MOST_PARTS = 3000
 _BY_VALUE = frozenset((bool, int, str, NoneType, torch.dtype, torch.device, torch.memory_format, torch.Size))
 # Equal numbers may have zeros of different sign, and equal ranges different ends.
 _BY_TEXT = frozenset((float, complex, np.float64, range, type(...)))
-_CONSTRUCTORS = "__new__", "__init__"
+_CALLED_ON_CLASS = "__new__", "__init__", "__class_getitem__"
 # No operation on an instance calls these, unless it is formatted.
 _IDLE_METHODS = frozenset(
-    (*_CONSTRUCTORS, "__repr__", "__init_subclass__", "__class_getitem__", "__getstate__", "__setstate__")
+    (*_CALLED_ON_CLASS, "__repr__", "__init_subclass__", "__getstate__", "__setstate__")
 )
 # `parameters` and its kin read attributes that no code names. `float` and its kin are taken for a tensor's.
 _MODULE_METHODS = {
@@ -68,8 +69,8 @@ class _Walk:
         # By id: the number of each object, and the object, so that its id is not used again.
         self._seen: dict[int, tuple[int, Any]] = {}
         self._classes: set[type] = set()
-        # The attributes that any code so far looks up, and the places where it may find them.
-        self._names: dict[str, None] = {}
+        # The attributes that any code so far looks up, and the places where it may find them. `**` calls `keys`.
+        self._names: dict[str, None] = {"keys": None}
         self._namespaces: list[Mapping[str, Any]] = []
         # Whether any function or layer so far is torch's, and written in Python.
         self._enters_torch = False
@@ -153,6 +154,8 @@ class _Walk:
             tensor.is_inference(),
         )
         self._namespace(tensor.__dict__)
+        if type(tensor) is not Tensor:
+            self._torchs_class(nn.Parameter)
 
     def _namespace(self, namespace: Mapping[str, Any]) -> None:
         self.parts.append(bool(namespace))
@@ -197,29 +200,33 @@ class _Walk:
                 raise OpaqueError
             for base in kind.__mro__:
                 if base is not object and base is not tuple:
-                    self._sequence([vars(base).get(name) for name in _CONSTRUCTORS])
+                    self._sequence([vars(base).get(name) for name in _CALLED_ON_CLASS])
 
     def _bases(self, kind: type) -> None:
         if type(kind) is not type and type(kind) is not ABCMeta:
             raise OpaqueError
         for base in kind.__mro__[:-1]:
             self.parts.append(weakref.ref(base))
-            if base in self._classes or base is tuple:
-                continue
-            self._classes.add(base)
             if base is nn.Module:
-                self.parts.append(edition_of(base))
+                self._torchs_class(base)
                 self._names |= dict.fromkeys(private.MODULE_CALLS)
-                self._namespace(_MODULE_METHODS)
-            elif is_torchs(base.__module__) or not base.__flags__ & HEAP_TYPE:
-                raise OpaqueError
-            else:
+            elif base is not tuple and base not in self._classes:
+                if is_torchs(base.__module__) or not base.__flags__ & HEAP_TYPE:
+                    raise OpaqueError
+                self._classes.add(base)
                 self._namespace(vars(base))
                 self._sequence([item for item in vars(base).items() if _is_operation(*item)])
 
+    def _torchs_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self.parts.append(edition := edition_of(kind))
+            self._namespace(edition.data)
+            self._namespace(_MODULE_METHODS if kind is nn.Module else {})
+
     def _instance(self, thing: Any) -> None:
         kind, attributes = type(thing), instance_dict(thing)
-        if isinstance(thing, nn.Module):
+        if issubclass(kind, nn.Module):
             if attributes is None or private.has_hooks(attributes):
                 raise OpaqueError
             if kind.__module__.startswith("torch.nn.modules.") and kind is not nn.Module:
@@ -228,7 +235,7 @@ class _Walk:
                 self._namespace(attributes[name])
         self._bases(kind)
         self._namespace(attributes or {})
-        if isinstance(thing, tuple):
+        if issubclass(kind, tuple):
             self._sequence(tuple.__getitem__(thing, slice(None)))
 
     def _layer(self, kind: type, attributes: dict[str, Any]) -> None:
@@ -237,7 +244,8 @@ class _Walk:
         if attributes["_modules"] and kind.__module__ != nn.Sequential.__module__:
             raise OpaqueError
         self._enters_torch = True
-        self.parts += map(edition_of, kind.__mro__[:-1])
+        for base in kind.__mro__[:-1]:
+            self._torchs_class(base)
         for name, value in list(attributes.items()):
             if name not in private.HOOK_FIELDS:
                 self.parts.append(name)
@@ -250,7 +258,7 @@ def _is_operation(name: str, value: Any) -> bool:
     is_special = (
         name.startswith("__") and name not in _IDLE_METHODS and name not in ("__dict__", "__weakref__")
     )
-    return is_special and (callable(value) or hasattr(type(value), "__get__"))
+    return is_special and is_code(value)
 
 
 def _by_parts(*names: str) -> Callable[[_Walk, Any], None]:
@@ -278,11 +286,14 @@ _ENTRANCES: dict[type, Callable[[_Walk, Any], None]] = {
 
 
 def has_plain_containers(outline: Branch | None) -> bool:
-    """Others are opened by code that is not the step's."""
-    return outline is None or (
-        (outline.kind in (tuple, list, dict) or private.pytree.is_namedtuple_class(outline.kind))
-        and all(map(has_plain_containers, outline.children))
-    )
+    """Others are opened by code that is not the step's, or have objects of the user's for keys."""
+    if outline is None:
+        return True
+    if outline.kind is dict:
+        is_plain = _BY_VALUE.issuperset(map(type, outline.keys))
+    else:
+        is_plain = outline.kind in (tuple, list) or private.pytree.is_namedtuple_class(outline.kind)
+    return is_plain and all(map(has_plain_containers, outline.children))
 
 
 def _ranks(strides: tuple[int, ...]) -> Hashable:
@@ -298,6 +309,7 @@ def fingerprint_of(problem: Problem) -> Fingerprint | None:
     parts = walk.parts
     parts += problem.checkpoint, problem.stops, problem.step is step, private.ambient_modes(problem.init)
     parts += torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    parts.append(private.kernel_flags())
     parts.append(tuple([(_layout(leaf), leaf.stride()) for leaf in problem.init]))
     parts.append(
         tuple([(leaf.shape[1:], _layout(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])

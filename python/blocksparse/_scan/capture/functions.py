@@ -62,7 +62,13 @@ _TAKE_SIZES = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch._pad_packed_sequence, torch._reshape_from_tensor),
 }
-_OTHERS = {Tensor.__getitem__, Tensor.tolist, torch.nn.functional.one_hot, torch.autograd.grad}
+_OTHERS = {
+    Tensor.__getitem__,
+    Tensor.tolist,
+    torch.tensordot,
+    torch.nn.functional.one_hot,
+    torch.autograd.grad,
+}
 _WATCHED = frozenset(
     (*_CAUSES, *_READS, *_PRINTS, *_FROM_LISTS, *_SPLITS, *_GRAPH_EDITS, *_RESHAPES, *_TAKE_SIZES, *_OTHERS)
 )
@@ -119,6 +125,9 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             self._read_contents(args[0])
         elif func in _TAKE_SIZES and getattr(args[1:] and args[1], "dtype", None) is torch.int64:
             self._read_contents(args[1])
+        elif func is torch.tensordot and isinstance(kwargs.get("dims"), Tensor):
+            # It calls `tolist` itself, while this mode is off.
+            self._read_contents(kwargs["dims"])
         elif func is torch.autograd.grad:
             return self._differentiate(args, kwargs)
         elif func is torch.lstm and is_short_lstm(args):

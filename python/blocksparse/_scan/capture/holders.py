@@ -37,7 +37,7 @@ class Access(NamedTuple):
 
 def instance_dict(thing: Any) -> dict[str, Any] | None:
     """Its attributes, without running any of its code."""
-    if isinstance(thing, threading.local):
+    if issubclass(type(thing), threading.local):
         return vars(thing)
     try:
         return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]

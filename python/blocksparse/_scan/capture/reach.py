@@ -154,9 +154,10 @@ def _is_opaque(kind: type) -> bool:
 
 
 def _is_large(thing: Any) -> bool:
-    if isinstance(thing, np.ndarray):
-        return thing.nbytes > MOST_COPIED_BYTES
-    return isinstance(thing, (list, dict, set, deque, tuple)) and len(thing) > MOST_ITEMS
+    # `isinstance` would ask a proxy for its class, which fails once its object is gone.
+    if issubclass(type(thing), np.ndarray):
+        return bool(thing.nbytes > MOST_COPIED_BYTES)
+    return issubclass(type(thing), (list, dict, set, deque, tuple)) and len(thing) > MOST_ITEMS
 
 
 def _are_ends(pairs: Iterable[tuple[Any, Any]]) -> bool:

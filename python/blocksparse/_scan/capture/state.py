@@ -228,9 +228,9 @@ class Snapshot:
         ]
         for group in values:
             for value in group:
-                if isinstance(value, Tensor):
+                if issubclass(type(value), Tensor):
                     found[id(value)] = value
-                elif isinstance(value, tuple):
+                elif issubclass(type(value), tuple):
                     values.append(value)
         return found
 

@@ -37,7 +37,7 @@ _TENSOR_NAMES = frozenset(
     "cholesky eig lstsq qr solve".split()
 )
 # These pass for operators, but read or change more than a tensor's values.
-_IMPURE_OPERATORS = frozenset(("grad", "detach_", "requires_grad_", "from_file"))
+_IMPURE_OPERATORS = ("grad", "detach_", "requires_grad_", "from_file")
 # These reach attributes by a name that is not in the code, or lead to other frames.
 _INDIRECT_NAMES = ("format", "format_map", "gi_frame", "cr_frame", "ag_frame")
 _INDIRECT_INSTRUCTIONS = ("IMPORT_", "MATCH_CLASS", "LOAD_BUILD_CLASS", "STORE_ATTR", "DELETE_ATTR")
@@ -56,7 +56,8 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_pure_operator(name: str) -> bool:
-    return not name.startswith("_") and name not in _IMPURE_OPERATORS and private.gives_tensors(name)
+    is_impure = name.startswith(("_", "as_strided")) or name in _IMPURE_OPERATORS
+    return not is_impure and private.gives_tensors(name)
 
 
 def _is_safe_attribute(name: str) -> bool:
@@ -102,14 +103,18 @@ def is_pure_builtin(function: BuiltinFunctionType) -> bool:
 
 
 def is_pure_function(function: FunctionType) -> bool:
-    """For one of torch's. The flags that these read choose among kernels that compute the same."""
+    """For one of torch's."""
     return function.__globals__["__name__"] in _PURE_MODULES or function is torch.is_tensor
+
+
+def is_code(value: Any) -> bool:
+    return callable(value) or hasattr(type(value), "__get__")
 
 
 def _is_unpatched(value: Any) -> bool:
     if type(value) in _WRAPPED:
         return _is_unpatched(getattr(value, _WRAPPED[type(value)]))
-    if isinstance(value, type) or not (callable(value) or hasattr(type(value), "__get__")):
+    if isinstance(value, type) or not is_code(value):
         return True
     origin = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
     return is_torchs(origin) or origin in _IMPORTED_BY_TORCH
@@ -125,16 +130,24 @@ def behind_operators() -> Callable[[dict[str, Any]], tuple[Any, ...]]:
     )
 
 
-# By a module or a class of torch's: a copy of its attributes, and what stands for that copy unless it has a patch.
-_editions: dict[Any, tuple[list[dict[str, Any]], object | None]] = {}
+class Edition:
+    """Stands for the attributes of one of torch's modules or classes, for as long as they stay the same."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.is_unpatched = all(map(_is_unpatched, attributes.values()))
+        # Anyone may have put these there, and they may change within.
+        self.data = {name: value for name, value in attributes.items() if not is_code(value)}
 
 
-def edition_of(owner: ModuleType | type) -> object:
-    """An object that stays the same while the attributes of `owner` do. Torch's own code calls these too."""
+# Each with a copy of the attributes.
+_editions: dict[Any, tuple[Edition, list[dict[str, Any]]]] = {}
+
+
+def edition_of(owner: ModuleType | type) -> Edition:
     known = _editions.get(owner)
-    if known is None or not match_copies([vars(owner)], known[0]):
+    if known is None or not match_copies([vars(owner)], known[1]):
         copy = vars(owner).copy()
-        known = _editions[owner] = [copy], object() if all(map(_is_unpatched, copy.values())) else None
-    if known[1] is None:
+        known = _editions[owner] = Edition(copy), [copy]
+    if not known[0].is_unpatched:
         raise OpaqueError
-    return known[1]
+    return known[0]
