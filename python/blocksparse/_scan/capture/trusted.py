@@ -126,7 +126,7 @@ def behind_operators() -> Callable[[dict[str, Any]], tuple[Any, ...]]:
     methods = [inspect.unwrap(value) for name, value in vars(Tensor).items() if name.startswith("__")]
     names = {name for each in methods if type(each) is FunctionType for name in each.__code__.co_names}
     return itemgetter(
-        *sorted(name for name in names if _is_pure_operator(name) and callable(vars(torch).get(name)))
+        *sorted(name for name in names if callable(vars(torch).get(name)) and _is_pure_operator(name))
     )
 
 
