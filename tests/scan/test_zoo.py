@@ -1,5 +1,7 @@
 """Other people's steps run natively, unchanged, and leave everything as the loop does."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -17,7 +19,9 @@ def test_a_step_trains_as_its_loop_does(name):
     # In float64, rounding puts no sample and no spike on the other side of a threshold.
     torch.set_default_dtype(torch.float32 if name in IN_SINGLE else torch.float64)
     try:
-        assert_leaves_the_same(lambda: MAKERS[name][1](21), tolerance=TOLERANCES.get(name))
+        # The second model is recalled where it can be.
+        for length in 21, 13:
+            assert_leaves_the_same(partial(MAKERS[name][1], length), tolerance=TOLERANCES.get(name))
     finally:
         torch.set_default_dtype(torch.float32)
 
