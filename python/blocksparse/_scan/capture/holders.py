@@ -38,7 +38,7 @@ class Access(NamedTuple):
 def instance_dict(thing: Any) -> dict[str, Any] | None:
     """Its attributes, without running any of its code."""
     if issubclass(type(thing), threading.local):
-        return vars(thing)
+        return vars(thing)  # type: ignore[no-any-return]
     try:
         return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
