@@ -380,6 +380,12 @@ def data_on_a_class_of_torch(patch):
     return lambda x: x * layer.rates[0], lambda: nn.Linear.rates.insert(0, 2.0)
 
 
+def a_method_added_to_all_modules(patch):
+    rates, layer = [1.0], nn.Linear(3, 3)
+    patch.setattr(nn.Module, "scaled", lambda module, x: module(x) * rates[0], raising=False)
+    return lambda x: layer.scaled(x), lambda: rates.insert(0, 2.0)
+
+
 def data_on_all_parameters(patch):
     patch.setattr(nn.Parameter, "rate", 1.0, raising=False)
     weight = nn.Parameter(torch.rand(3))
@@ -424,7 +430,7 @@ def the_axes_of_a_product(_):
 
 
 LISTED = [
-    *(data_on_a_class_of_torch, data_on_all_parameters, the_keys_of_an_object),
+    *(data_on_a_class_of_torch, data_on_all_parameters, the_keys_of_an_object, a_method_added_to_all_modules),
     *(a_closure, a_global, the_sign_of_a_zero, the_type_of_a_number, a_default, an_attribute_of_a_function),
     *(an_attribute_of_a_tensor, new_code, a_keyword_of_a_partial, the_order_of_a_dictionary),
     *(which_tensors_are_one, the_shape_of_an_unused_tensor, a_class_attribute, an_operator_of_an_object),

@@ -133,10 +133,14 @@ def behind_operators() -> Callable[[dict[str, Any]], tuple[Any, ...]]:
 class Edition:
     """Stands for the attributes of one of torch's modules or classes, for as long as they stay the same."""
 
-    def __init__(self, attributes: dict[str, Any]) -> None:
-        self.is_unpatched = all(map(_is_unpatched, attributes.values()))
+    def __init__(self, owner: ModuleType | type, attributes: dict[str, Any]) -> None:
+        patches = {name for name, value in attributes.items() if not _is_unpatched(value)}
+        # transformers adds a method to every module. A call of a module uses no public one but `forward`.
+        self.is_unpatched = all(
+            owner is torch.nn.Module and not name.startswith("_") and name != "forward" for name in patches
+        )
         # Anyone may have put these there, and they may change within.
-        self.data = {name: value for name, value in attributes.items() if not is_code(value)}
+        self.data = {name: each for name, each in attributes.items() if name in patches or not is_code(each)}
 
 
 # Each with a copy of the attributes.
@@ -147,7 +151,7 @@ def edition_of(owner: ModuleType | type) -> Edition:
     known = _editions.get(owner)
     if known is None or not match_copies([vars(owner)], known[1]):
         copy = vars(owner).copy()
-        known = _editions[owner] = Edition(copy), [copy]
+        known = _editions[owner] = Edition(owner, copy), [copy]
     if not known[0].is_unpatched:
         raise OpaqueError
     return known[0]
