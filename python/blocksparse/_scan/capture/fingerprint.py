@@ -43,7 +43,7 @@ _BY_TEXT = frozenset((float, complex, np.float64, range, type(...)))
 _CALLED_ON_CLASS = "__new__", "__init__", "__class_getitem__"
 # No operation on an instance calls these, unless it is formatted.
 _IDLE_METHODS = frozenset(
-    (*_CALLED_ON_CLASS, "__repr__", "__init_subclass__", "__getstate__", "__setstate__")
+    (*_CALLED_ON_CLASS, "__repr__", "__init_subclass__", "__replace__", "__getstate__", "__setstate__")
 )
 # `parameters` and its kin read attributes that no code names. `float` and its kin are taken for a tensor's.
 _MODULE_METHODS = {
