@@ -104,5 +104,5 @@ if __name__ == "__main__":
         if mean_target:
             print(f"geometric mean: {mean:.1f}x (target {mean_target}x)")
     if not sys.argv[1:]:
-        # So light a step spends most of a short call on being recorded.
+        # So light a step spends most of a short call in Python.
         compare("complex_lru", 20, steps=1000)

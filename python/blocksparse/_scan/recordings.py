@@ -16,7 +16,7 @@ from .capture.reach import SCALARS, Search, Unwatched, own_classes, shared_gener
 from .capture.recording import InPlace
 from .capture.state import Snapshot
 from .problem import Problem
-from .step import memory_orders
+from .step import memory_orders, signature
 from .trees import Leaves, Nesting
 
 if TYPE_CHECKING:
@@ -30,12 +30,11 @@ _MOST_STATES = 4
 _loans = itertools.count()
 
 
-_kind = attrgetter("shape", "dtype", "device", "requires_grad")
 _forward, _code = attrgetter("__class__.forward"), attrgetter("__code__")
 
 
 def _layouts(tensors: Leaves) -> list[Hashable]:
-    return [*map(_kind, tensors), *map(torch.Tensor.stride, tensors)]
+    return [*map(signature, tensors), *map(torch.Tensor.stride, tensors)]
 
 
 def _by_value_or_id(thing: Any) -> Hashable:
@@ -53,7 +52,7 @@ def setting_of(problem: Problem) -> Hashable:
             parts.append(nesting is None)
         else:
             parts += nesting.key(), *map(_by_value_or_id, nesting.others.values())
-    parts += map(_kind, problem.init)
+    parts += map(signature, problem.init)
     for leaf in problem.xs:
         parts += leaf.shape[1:], leaf.dtype, leaf.device, leaf.requires_grad
     return *parts, *_layouts(problem.args)

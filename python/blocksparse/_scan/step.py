@@ -1,6 +1,7 @@
 """The user's step as a function of flat lists of leaves, held to the contract on every call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -21,6 +22,10 @@ CARRIED = (NoneType, *NUMBERS)
 
 def kinds_of(leaves: Sequence[Tensor]) -> list[Kind]:
     return [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+
+
+# What a recording depends on in a tensor, but for its strides.
+signature = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def memory_orders(leaves: Sequence[Tensor]) -> list[list[int]]:

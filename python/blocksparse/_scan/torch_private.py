@@ -35,7 +35,7 @@ RNN_CACHES = frozenset(("_flat_weights", "_flat_weight_refs"))
 # What every module has, and no call of one reads or changes by itself.
 IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {*MODULE_TABLES, *_HOOK_TABLES}
 # All that a module has for its hooks and its `state_dict`.
-HOOK_FIELDS = frozenset(vars(torch.nn.Module())) - {*MODULE_TABLES, "training"}
+HOOK_FIELDS = IDLE_MODULE_FIELDS.union(_HOOK_TABLES) - {"training"}
 # What a call of a module looks up.
 MODULE_CALLS = ("forward", "_call_impl", "_compiled_call_impl")
 without_torch_functions = torch._C.DisableTorchFunction
@@ -46,12 +46,10 @@ _GLOBAL_HOOKS = {
 _KERNEL_FLAGS = [
     getattr(torch._C, f"_get_{name}")
     for name in (
-        *(
-            "deterministic_algorithms",
-            "deterministic_algorithms_warn_only",
-            "mkldnn_enabled",
-            "cudnn_enabled",
-        ),
+        "deterministic_algorithms",
+        "deterministic_algorithms_warn_only",
+        "mkldnn_enabled",
+        "cudnn_enabled",
         *(f"{kind}_sdp_enabled" for kind in ("flash", "math", "mem_efficient", "cudnn", "overrideable")),
         "math_sdp_allow_fp16_bf16_reduction",
     )

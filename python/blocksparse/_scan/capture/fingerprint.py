@@ -10,7 +10,6 @@ from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 
 from .. import torch_private as private
 from ..problem import Problem
+from ..step import signature
 from ..trees import Branch, Leaves, Nesting
 from .holders import instance_dict
 from .reach import HEAP_TYPE
@@ -53,7 +53,6 @@ _MODULE_METHODS = {
     and name not in private.MODULE_CALLS
     and (name == "__repr__" or not hasattr(Tensor, name))
 }
-_layout = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Fingerprint(NamedTuple):
@@ -147,7 +146,7 @@ class _Walk:
             raise OpaqueError
         self.tensors.append(tensor)
         self.parts += (
-            _layout(tensor),
+            signature(tensor),
             tensor.stride(),
             tensor.is_conj(),
             tensor.is_neg(),
@@ -310,9 +309,9 @@ def fingerprint_of(problem: Problem) -> Fingerprint | None:
     parts += problem.checkpoint, problem.stops, problem.step is step, private.ambient_modes(problem.init)
     parts += torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
     parts.append(private.kernel_flags())
-    parts.append(tuple([(_layout(leaf), leaf.stride()) for leaf in problem.init]))
+    parts.append(tuple([(signature(leaf), leaf.stride()) for leaf in problem.init]))
     parts.append(
-        tuple([(leaf.shape[1:], _layout(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])
+        tuple([(leaf.shape[1:], signature(leaf)[1:], _ranks(leaf.stride()[1:])) for leaf in problem.xs])
     )
     try:
         is_bare = step.carry.is_bare and step.x.is_bare and step.args is None and not problem.args

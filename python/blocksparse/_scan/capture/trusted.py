@@ -70,13 +70,14 @@ def _is_safe_attribute(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names | None:
     """All that a function and those that it defines can look up. `None` if the code does not show that."""
-    found = Names((), ())
+    variables: list[str] = []
+    attributes: list[str] = []
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             if (inner := names_in(constant)) is None:
                 return None
-            found = Names(found.globals + inner.globals, found.attributes + inner.attributes)
-    variables, attributes = list(found.globals), list(found.attributes)
+            variables += inner.globals
+            attributes += inner.attributes
     formats = any(isinstance(constant, str) and "%" in constant for constant in code.co_consts)
     for each in dis.get_instructions(code):
         if each.opname.startswith(_INDIRECT_INSTRUCTIONS):

@@ -3,7 +3,7 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 const LINE: usize = 64;
-/// Shorter runs gain from a prefetch only if they go backwards, where the hardware does less by itself.
+/// Shorter runs were faster with a prefetch only when the steps go backwards.
 const PREFETCHED_BYTES: usize = 16 * LINE;
 /// An output this large would only push everything else out of the cache before it is read.
 const UNCACHED_BYTES: usize = 16 << 20;
