@@ -1,22 +1,8 @@
 //! Compares dictionaries with copies of them. A module's scan does so at each call, for all that the step can reach.
 
-use std::ptr::null_mut;
-
-use pyo3::ffi::PyDict_Next;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-
-/// Of each key and value. Taking references instead would bring every one of them into the cache.
-#[allow(unsafe_code)]
-fn addresses(dictionary: &Bound<PyDict>) -> impl Iterator<Item = [usize; 2]> {
-    let (mut position, mut key, mut value) = (0, null_mut(), null_mut());
-    std::iter::from_fn(move || {
-        // SAFETY: the dictionary is alive and the GIL is held. The borrowed pointers are never followed.
-        let has_more = unsafe { PyDict_Next(dictionary.as_ptr(), &mut position, &mut key, &mut value) } != 0;
-        has_more.then(|| [key.addr(), value.addr()])
-    })
-}
 
 /// Whether each dictionary has the very keys and values of its copy, in the same order.
 #[pyfunction]
@@ -27,7 +13,8 @@ pub fn match_copies(dictionaries: &Bound<PyList>, copies: &Bound<PyList>) -> PyR
         let dictionary =
             if is_view { dictionary.call_method0(intern!(copy.py(), "copy"))? } else { dictionary };
         let (dictionary, copy) = (dictionary.cast_into::<PyDict>()?, copy.cast_into::<PyDict>()?);
-        if dictionary.len() != copy.len() || !addresses(&dictionary).eq(addresses(&copy)) {
+        let mut pairs = dictionary.iter().zip(&copy);
+        if dictionary.len() != copy.len() || !pairs.all(|(now, then)| now.0.is(then.0) && now.1.is(then.1)) {
             return Ok(false);
         }
     }
