@@ -17,7 +17,6 @@ from .plain import PlainLoop
 from .prepare import Bound
 from .problem import Problem
 from .run.passes import Passes
-from .run.planes import joined, split
 from .run.second_order import InPlainTorch, Rerun
 from .run.stretches import run_stretches
 from .step import FlatStep
@@ -87,7 +86,10 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
         by_leaf = [problem.stack_axis(index, trace.type(slot).shape) for index, slot in enumerate(ys)]
         axes = [axis for axis, slot in zip(by_leaf, ys, strict=True) for _ in step.lowered.planes([slot])]
     xs = [leaf[:-start] if problem.reverse else leaf[start:] for leaf in problem.xs] if start else problem.xs
-    passes = Passes(step, bound.engine, bound.constants, problem.length - start, problem.reverse, axes)
+    fills_complex = step.has_complex and bound.engine.fills_complex
+    passes = Passes(
+        step, bound.engine, bound.constants, problem.length - start, problem.reverse, axes, fills_complex
+    )
     in_torch = partial(
         InPlainTorch, backend, partial(_own_step, problem, bound) if trace.has_own_derivatives else None
     )
@@ -95,18 +97,12 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     try:
         if bound.generator_states:
             set_states(generators, bound.generator_states)
-        carries, captured = bound.carries, bound.captured
-        if step.has_complex:
-            carries, xs, captured = split(carries), split(xs), split(captured)
-        carries, stacks = run_stretches(passes, carries, xs, captured, in_torch)
+        carries, stacks = run_stretches(passes, bound.carries, xs, bound.captured, in_torch)
     except BaseException as error:
         set_states(generators, now)
         if isinstance(error, Declined):
             error.located(bound.lines)
         raise
-    if step.has_complex:
-        outputs = joined(trace, trace.outputs, carries + stacks)
-        carries, stacks = outputs[: len(trace.carries)], outputs[len(trace.carries) :]
     if bound.homes:
         _put(bound, carries[count:])
     if start:

@@ -131,7 +131,7 @@ def _forward_program(step: LoweredStep, memory: MemoryPlan, stop: int | None) ->
         slices=_numbered(Role.X, step.xs) | _numbered(Role.NOISE, step.noise),
         stacks=_numbered(Role.Y, step.ys) | _numbered(Role.RESIDUAL, memory.residuals),
         sums=[((Role.FAILURE, position), node) for node, position in step.forward_failures.items()],
-        goes_on=None if stop is None else step.next_carries[stop],
+        goes_on=None if stop is None else step.next_carries[len(step.planes(step.trace.carries[:stop]))],
     )
 
 
@@ -190,21 +190,29 @@ class CompiledStep:
     def __init__(self, trace: Trace, checkpoint: int | None = None, stop: int | None = None) -> None:
         self.trace, self._options = trace, {"checkpoint": checkpoint, "stop": stop}
         self.lowered = step = LoweredStep(trace)
-        # For each output plane.
+        # By output plane.
         self.is_differentiable = [seed is not None for seed in step.seeds()]
         self.dtypes = [trace.type(slot).dtype.to_real() for slot, _ in step.planes(trace.outputs)]
         # By captured plane, where it is not the plain one: the order of axes that reads its memory in order.
         orders = enumerate(trace.type(slot).memory_order() for slot, _ in step.planes(trace.captured))
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
         self.has_complex = any(each.dtype.is_complex for each in trace.types)
+        inputs = trace.carries + trace.xs + trace.captured
+        # The real planes of the complex ys, and of the complex inputs.
+        self.complex_ys, self.complex_inputs = (
+            frozenset(at - 1 for at, (_, is_imaginary) in enumerate(step.planes(slots)) if is_imaginary)
+            for slots in (trace.outputs[len(trace.carries) :], inputs)
+        )
         self.memory = MemoryPlan()
-        # The input planes that some gradient reaches.
+        # The inputs that some gradient reaches.
         self.reached: frozenset[int] = frozenset()
         if trace.seeds:
             gradients = step.backward(range(len(self.dtypes)))
-            self.memory, self.reached = plan_memory(step, gradients, checkpoint), frozenset(gradients.nodes)
-        self.stop = None if stop is None else len(step.planes(trace.carries[:stop]))
-        self.forward = _forward_program(step, self.memory, self.stop)
+            owners = [at for at, slot in enumerate(inputs) for _ in step.planes([slot])]
+            self.memory = plan_memory(step, gradients, checkpoint)
+            self.reached = frozenset(owners[plane] for plane in gradients.nodes)
+        self.stop = stop
+        self.forward = _forward_program(step, self.memory, stop)
         # Whether an engine stores any output in another dtype than its own.
         results = self.forward.carries[: len(step.carries)] + self.forward.stacks[: len(step.ys)]
         self.converts_results = [port.dtype for port in results] != self.dtypes

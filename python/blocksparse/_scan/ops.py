@@ -51,7 +51,7 @@ class _Arguments(NamedTuple):
         return Passes(step, engine_for("auto", device), constants, self.length, self.reverse, list(self.axes))
 
     def split(self, passes: Passes, noise: Sequence[Tensor]) -> Inputs:
-        return passes.inputs([*self.inputs, *noise])
+        return passes.inputs([*self.inputs, *noise], are_planes=True)
 
 
 def _forward(*arguments: Any) -> Leaves:
@@ -62,14 +62,14 @@ def _forward(*arguments: Any) -> Leaves:
         draw_noise(step.lowered.draws, passes.constants, given.length, given.reverse, step.trace.device)
     )
     try:
-        finals, kept, _ = passes.forward(given.split(passes, noise))
+        results, kept, _ = passes.forward(given.split(passes, noise))
     except Declined as refusal:
         call = "" if refusal.position is None else f" ({step.trace.calls[refusal.position].operator})"
         raise ScanError(
             f"{refusal}{call}. A compiled graph cannot fall back; call the layer outside it."
         ) from None
     copies = [each.clone(memory_format=torch.contiguous_format) for each in noise]
-    return [*passes.in_own_dtypes(finals, kept), *kept.residuals, *kept.snapshots, *copies]
+    return [*results, *kept.residuals, *kept.snapshots, *copies]
 
 
 def _fake_forward(*arguments: Any) -> Leaves:

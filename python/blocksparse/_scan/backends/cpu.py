@@ -14,7 +14,7 @@ from . import pool
 
 
 class Cpu:
-    name, backend, call_seconds = "cpu", "native", 0.0
+    name, backend, call_seconds, fills_complex = "cpu", "native", 0.0, True
 
     def plan(self, program: Program) -> Plan:
         plan: Plan | None = program.kernels.get(self.name)

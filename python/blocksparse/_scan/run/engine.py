@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     segments: tuple[int, int] | None
     # The carries at the start of each segment, or nothing.
     snapshots: Leaves
-    # Where time is in the first stacks. In the others it is on axis 0.
+    # By port: where time is in the first stacks. In the others it is on axis 0.
     stack_axes: Sequence[int]
     sums: Leaves
     # Given the number of a call-out and its operands, as tensors or NumPy arrays, it returns the result.
@@ -48,6 +48,8 @@ class Engine(Protocol):
     backend: str
     # What one run of a program costs, beyond what it does on the CPU's engine.
     call_seconds: float
+    # Whether a complex tensor among the stacks of a launch can stand for two ports.
+    fills_complex: bool
 
     def accept(self, step: CompiledStep) -> None:
         """Get ready to run this step, or decline it."""

@@ -12,9 +12,9 @@ from .. import torch_private as private
 from ..errors import Declined
 from ..trees import Leaves
 from .passes import Inputs, Kept, Passes
+from .planes import Gradients, joined, joined_gradients, split_gradients
 from .verify import is_verified, verify_backward
 
-Gradients = list[Tensor | None]
 # Gives the gradients by way of plain torch. The last argument is why an engine cannot, if that is news to the user.
 InTorch = Callable[[Passes, Inputs, Sequence[Tensor | None], Declined | None], Gradients]
 
@@ -41,14 +41,32 @@ def backward_in_engine(
     return passes.backward(phases, inputs, kept, cotangents)
 
 
+def _forward(passes: Passes, inputs: Inputs) -> tuple[Leaves, Kept, int]:
+    """`Passes.forward` for whole tensors."""
+    if not passes.step.has_complex:
+        return passes.forward(inputs)
+    planes, kept, steps = passes.forward(inputs.as_planes())
+    return joined(passes.step.trace, passes.step.trace.outputs, planes), kept, steps
+
+
+def _backward(passes: Passes, inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]) -> Gradients:
+    """`backward_in_engine` for whole tensors."""
+    trace = passes.step.trace
+    if not passes.step.has_complex:
+        return backward_in_engine(passes, inputs, kept, cotangents)
+    planes = backward_in_engine(
+        passes, inputs.as_planes(), kept, split_gradients(trace, trace.outputs, cotangents)
+    )
+    return joined_gradients(trace, trace.carries + trace.xs + trace.captured, planes)
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, passes: Passes, in_torch: InTorch, ran: list[int], *flat: Tensor
     ) -> tuple[Tensor, ...]:
         step = passes.step
-        finals, kept, steps = passes.forward(passes.inputs(flat))
-        outputs = passes.in_own_dtypes(finals, kept)
+        outputs, kept, steps = _forward(passes, passes.inputs(list(flat), are_planes=False))
         ran.append(steps)
         ctx.passes, ctx.in_torch, ctx.steps = passes, in_torch, steps
         # The caller may change `ys` in place, as they may a stack. `.data` hides that from autograd's check.
@@ -60,8 +78,8 @@ class _Scan(torch.autograd.Function):
         ctx.save_for_backward(*flat, *kept.residuals, *ys, *kept.snapshots)
         ctx.set_materialize_grads(False)
         if not all(step.is_differentiable):
-            pairs = zip(outputs, step.is_differentiable, strict=True)
-            ctx.mark_non_differentiable(*(each for each, is_differentiable in pairs if not is_differentiable))
+            pairs = zip(outputs, step.trace.seeds, strict=True)
+            ctx.mark_non_differentiable(*(each for each, seed in pairs if seed is None))
         return tuple(outputs)
 
     @staticmethod
@@ -69,7 +87,7 @@ class _Scan(torch.autograd.Function):
         saved = iter(ctx.saved_tensors)
         flat, residuals = list(islice(saved, ctx.counts[0])), list(islice(saved, ctx.counts[1]))
         passes: Passes = ctx.passes.with_length(ctx.steps)
-        inputs, unused = passes.inputs(flat), ctx.passes.length - ctx.steps
+        inputs, unused = passes.inputs(flat, are_planes=False), ctx.passes.length - ctx.steps
         if unused:
             inputs = inputs._replace(
                 xs=[x[:-unused] for x in inputs.xs], noise=[x[:-unused] for x in inputs.noise]
@@ -80,9 +98,9 @@ class _Scan(torch.autograd.Function):
         else:
             kept = Kept(dict(zip(passes.step.kept_ys, saved, strict=False)), residuals, list(saved))
             if private.versions(ctx.watchers) != ctx.versions:
-                kept = passes.forward(inputs)[1]
+                kept = _forward(passes, inputs)[1]
             try:
-                gradients = backward_in_engine(passes, inputs, kept, cotangents)
+                gradients = _backward(passes, inputs, kept, cotangents)
             except Declined as refusal:
                 gradients = ctx.in_torch(passes, inputs, cotangents, refusal)
         for at in range(len(inputs.carries), len(inputs.carries) + len(inputs.xs)) if unused else ():
@@ -96,8 +114,8 @@ def apply(
 ) -> tuple[Leaves, int]:
     """The final carries followed by the stacks, and the number of steps that ran. `in_torch` takes `states`."""
     if not passes.step.trace.seeds:
-        finals, kept, steps = passes.forward(inputs)
-        return passes.in_own_dtypes(finals, kept), steps
+        outputs, _, steps = _forward(passes, inputs)
+        return outputs, steps
     flat = []
     for at, leaf in enumerate(inputs.carries + inputs.xs + inputs.captured):
         # Copies of the carries, so that the caller may overwrite `init` with the final carry before the backward.

@@ -1,4 +1,4 @@
-"""A compiled step over given tensors: its forward pass, and its backward. All tensors here are planes."""
+"""A compiled step over given tensors: its forward pass, and its backward. It reads planes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from ..errors import Fault
 from ..trees import Leaves
 from .call_outs import call_out_function
 from .engine import Engine, Launch
-from .planes import split
+from .planes import Gradients, split
 
 
 class Inputs(NamedTuple):
@@ -22,9 +22,12 @@ class Inputs(NamedTuple):
     captured: Leaves
     noise: Leaves
 
+    def as_planes(self) -> "Inputs":
+        return Inputs(*map(split, self))
+
 
 class Kept(NamedTuple):
-    """What the forward pass leaves, in the engine's dtypes. `ys` is by leaf, with time on the caller's axis."""
+    """What the forward pass leaves, in the engine's dtypes. `ys` is by plane, with time on the caller's axis."""
 
     ys: dict[int, Tensor]
     residuals: Leaves
@@ -44,19 +47,21 @@ class Passes:
     constants: Constants
     length: int
     reverse: bool
+    # By plane.
     stack_axes: list[int]
+    # Whether both planes of a complex sequence are written into one tensor, which saves a pass to join them.
+    fills_complex: bool = False
 
-    def inputs(self, flat: Sequence[Tensor]) -> Inputs:
-        lowered = self.step.lowered
-        carries, given, noise = (
-            len(lowered.carries),
-            len(lowered.carries) + len(lowered.xs),
-            len(lowered.noise),
-        )
-        end = len(flat) - noise
-        return Inputs(
-            list(flat[:carries]), list(flat[carries:given]), list(flat[given:end]), list(flat[end:])
-        )
+    def inputs(self, flat: Leaves, *, are_planes: bool) -> Inputs:
+        """The noise is planes in any case."""
+        groups = self.step.lowered if are_planes else self.step.trace
+        carries, end = len(groups.carries), len(flat) - len(self.step.lowered.noise)
+        given = carries + len(groups.xs)
+        return Inputs(flat[:carries], flat[carries:given], flat[given:end], flat[end:])
+
+    @property
+    def axes_of_leaves(self) -> list[int]:
+        return [axis for at, axis in enumerate(self.stack_axes) if at - 1 not in self.step.complex_ys]
 
     def with_length(self, length: int) -> "Passes":
         return self if length == self.length else replace(self, length=length)
@@ -69,9 +74,10 @@ class Passes:
     def _new(self, port: Port) -> Tensor:
         return self.engine.empty(port.shape, port.dtype, self.step.trace.device)
 
-    def _new_stack(self, port: Port, length: int, axis: int = 0) -> Tensor:
+    def _new_stack(self, port: Port, length: int, axis: int = 0, is_complex: bool = False) -> Tensor:
         shape = (*port.shape[:axis], length, *port.shape[axis:]) if axis else (length, *port.shape)
-        return self.engine.empty(shape, port.dtype, self.step.trace.device)
+        dtype = port.dtype.to_complex() if is_complex else port.dtype
+        return self.engine.empty(shape, dtype, self.step.trace.device)
 
     def _constants(self, program: Program, captured: Leaves) -> Leaves:
         layouts, count = self.step.layouts, len(captured)
@@ -92,7 +98,7 @@ class Passes:
         return call_out_function(self.step, self.constants) if program.has_call_outs else None
 
     def forward(self, inputs: Inputs) -> tuple[Leaves, Kept, int]:
-        """The final carries, what is kept, and the number of steps that ran."""
+        """The final carries and the ys in their own dtypes, what is kept, and the number of steps that ran."""
         program, every, length = self.step.forward, self.replay_steps, self.length
         given, ys = len(inputs.carries), len(self.stack_axes)
         axes = self.stack_axes + [0] * (len(program.stacks) - ys)
@@ -105,8 +111,10 @@ class Passes:
                 snapshots.append(self._new_stack(port, -(-length // every)))
         for port in program.slices:
             slices.append([_as((inputs.xs if port.role is Role.X else inputs.noise)[port.number], port)])
+        pairs = self.step.complex_ys if self.fills_complex else ()
         for at, port in enumerate(program.stacks):
-            stacks.append(self._new_stack(port, length, axes[at]))
+            if at - 1 not in pairs:
+                stacks.append(self._new_stack(port, length, axes[at], at in pairs))
         launch = Launch(
             length=length,
             carries=carries,
@@ -129,13 +137,13 @@ class Passes:
                 raise Fault(cause, program.sums[at].number)
         if ran < length:
             # Only scans that go forward stop.
-            stacks = [stack.narrow(axis, 0, ran).clone() for stack, axis in zip(stacks, axes, strict=True)]
+            own = [axis for at, axis in enumerate(axes) if at - 1 not in pairs]
+            stacks = [stack.narrow(axis, 0, ran).clone() for stack, axis in zip(stacks, own, strict=True)]
             snapshots = [each[: -(-ran // (every or 1))] for each in snapshots]
-        return finals[:given], Kept(dict(enumerate(stacks[:ys])), stacks[ys:], snapshots[:given]), ran
-
-    def in_own_dtypes(self, finals: Leaves, kept: Kept) -> Leaves:
-        results = [*finals, *kept.ys.values()]
-        return list(map(Tensor.to, results, self.step.dtypes)) if self.step.converts_results else results
+        results, planes = finals[:given] + stacks[: ys - len(pairs)], split(stacks) if pairs else stacks
+        if self.step.converts_results:
+            results = list(map(Tensor.to, finals[:given] + planes[:ys], self.step.dtypes))
+        return results, Kept(dict(enumerate(planes[:ys])), planes[ys:], snapshots[:given]), ran
 
     def _pieces(self, port: Port, inputs: Inputs, kept: Kept, cotangents: Sequence[Any]) -> Leaves:
         """The pieces of one sequence that the backward reads."""
@@ -156,18 +164,29 @@ class Passes:
         first = _as(inputs.carries[at].unsqueeze(0), port)
         return [sequence[1:], first] if self.reverse else [first, sequence[:-1]]
 
+    def _paired_gradients(self, phases: Sequence[Phase]) -> frozenset[int]:
+        """The real planes of the complex inputs for which no phase writes one plane without the other."""
+        written = [{port.number for port in phase.program.stacks} for phase in phases]
+        return frozenset(
+            at for at in self.step.complex_inputs if all((at in each) == (at + 1 in each) for each in written)
+        )
+
     def backward(
         self, phases: Sequence[Phase], inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+    ) -> Gradients:
         """The gradient of every carry, slice and captured tensor, in the engine's dtypes."""
         carried = {at: each for at, each in enumerate(cotangents[: len(inputs.carries)]) if each is not None}
         gradients: dict[int, Tensor] = {}
         every, length, done = self.replay_steps, self.length, 0
+        pairs = self._paired_gradients(phases) if self.fills_complex else ()
+        filled_with_others = set()
         for program, steps, _, reached in phases:
             end = length if steps is None else done + steps
             for port in program.stacks:
-                if port.number not in gradients:
-                    gradients[port.number] = self._new_stack(port, length)
+                if port.number - 1 in pairs:
+                    filled_with_others.add(port.number)
+                elif port.number not in gradients:
+                    gradients[port.number] = self._new_stack(port, length, 0, port.number in pairs)
                     # Other phases may not reach this input.
                     if (done, end) != (0, length):
                         gradients[port.number].zero_()
@@ -186,7 +205,7 @@ class Passes:
                 constants=self._constants(program, inputs.captured),
                 finals=finals,
                 snapshots=[],
-                stacks=[gradients[port.number] for port in program.stacks],
+                stacks=[gradients[port.number] for port in program.stacks if port.number in gradients],
                 stack_axes=(),
                 sums=sums,
                 call_out=self._call_out(program),
@@ -204,4 +223,4 @@ class Passes:
             if done == length:
                 break
         gradients |= carried
-        return [gradients.get(index) for index in range(sum(map(len, inputs[:3])))]
+        return [gradients.get(at) for at in range(sum(map(len, inputs[:3]))) if at not in filled_with_others]

@@ -8,6 +8,8 @@ from torch import Tensor
 from ..capture.trace import Slot, Trace
 from ..trees import Leaves
 
+Gradients = list[Tensor | None]
+
 
 def split(tensors: Leaves) -> Leaves:
     if not any(map(Tensor.is_complex, tensors)):
@@ -22,8 +24,29 @@ def split(tensors: Leaves) -> Leaves:
 
 
 def joined(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor]) -> Leaves:
+    """Two planes may be one complex tensor already."""
     rest = iter(planes)
     return [
-        torch.complex(next(rest), next(rest)) if trace.types[slot.index].dtype.is_complex else next(rest)
-        for slot in slots
+        torch.complex(first, next(rest)) if trace.type(slot).dtype.is_complex != first.is_complex() else first
+        for slot, first in zip(slots, rest, strict=False)
     ]
+
+
+def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Tensor | None]) -> Gradients:
+    planes: Gradients = []
+    for slot, each in zip(slots, gradients, strict=True):
+        planes += [None] * (1 + trace.type(slot).dtype.is_complex) if each is None else split([each])
+    return planes
+
+
+def joined_gradients(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor | None]) -> Gradients:
+    """`joined`, where one missing plane of two is zeros."""
+    rest, gradients = iter(planes), []
+    for slot, first in zip(slots, rest, strict=False):
+        if trace.type(slot).dtype.is_complex and (first is None or not first.is_complex()):
+            if (second := next(rest)) is not None:
+                first = torch.complex(torch.zeros_like(second) if first is None else first, second)
+            elif first is not None:
+                first = torch.complex(first, torch.zeros_like(first))
+        gradients.append(first)
+    return gradients

@@ -14,7 +14,7 @@ from ..capture.replay import replay_forward
 from ..errors import Declined, Fault
 from ..trees import Leaves
 from .passes import Inputs, Passes
-from .planes import joined, split
+from .planes import Gradients
 
 # From all carries and the slices of one step, to its outputs.
 Rerun = Callable[[Leaves, Leaves], Leaves]
@@ -32,16 +32,14 @@ class InPlainTorch:
 
     def __call__(
         self, passes: Passes, inputs: Inputs, cotangents: Sequence[Tensor | None], refusal: Declined | None
-    ) -> list[Tensor | None]:
+    ) -> Gradients:
         # After a fault, plain torch raises its own error, unless the step's backward catches that.
         gradients = self._gradients(passes, inputs, cotangents) if isinstance(refusal, Fault) else None
         if refusal is not None:
             fall_back("scan's backward", str(refusal), self.backend)
         return gradients or self._gradients(passes, inputs, cotangents)
 
-    def _gradients(
-        self, passes: Passes, inputs: Inputs, cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+    def _gradients(self, passes: Passes, inputs: Inputs, cotangents: Sequence[Tensor | None]) -> Gradients:
         generators = passes.constants.generators
         now = states_of(generators)
         try:
@@ -50,7 +48,7 @@ class InPlainTorch:
         finally:
             set_states(generators, now)
         if self.own_step is not None:
-            return _planes_of(leaves, outside_backward(lambda: local_gradients(outputs, cotangents, leaves)))
+            return list(outside_backward(lambda: local_gradients(outputs, cotangents, leaves)))
         pairs = zip(outputs, cotangents, strict=True)
         given = [(end, cotangent) for end, cotangent in pairs if end.requires_grad and cotangent is not None]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
@@ -61,12 +59,11 @@ class InPlainTorch:
         return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
     def _forward(self, passes: Passes, inputs: Inputs) -> tuple[Leaves, Leaves]:
-        """The planes of the outputs, and what they were made from."""
+        """The outputs, and what they were made from."""
         trace = passes.step.trace
         # New identities, since one tensor may fill several places.
         groups = [[leaf.view_as(leaf) for leaf in group] for group in inputs[:3]]
-        slots = trace.carries, trace.xs, trace.captured
-        carries, xs, captured = (joined(trace, *pair) for pair in zip(slots, groups, strict=True))
+        carries, xs, captured = groups
 
         def replayed(carries: Leaves, x: Leaves) -> Leaves:
             with private.without_autocast():
@@ -81,14 +78,9 @@ class InPlainTorch:
         for time in range(passes.length)[:: -1 if passes.reverse else 1]:
             outputs = step(carries, [leaf[time] for leaf in slices])
             carries = outputs[: len(carries)]
-            ys.append(split(outputs[len(carries) :]))
+            ys.append(outputs[len(carries) :])
         by_leaf = zip(*(ys[::-1] if passes.reverse else ys), strict=True)
-        stacked = [torch.stack(steps, axis) for steps, axis in zip(by_leaf, passes.stack_axes, strict=True)]
-        return split(carries) + stacked, [leaf for group in groups for leaf in group]
-
-
-def _planes_of(leaves: Leaves, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    found: list[Tensor | None] = []
-    for leaf, gradient in zip(leaves, gradients, strict=True):
-        found += [None] * (1 + leaf.is_complex()) if gradient is None else split([gradient])
-    return found
+        stacked = [
+            torch.stack(steps, axis) for steps, axis in zip(by_leaf, passes.axes_of_leaves, strict=True)
+        ]
+        return carries + stacked, [leaf for group in groups for leaf in group]

@@ -33,7 +33,7 @@ def _sizes(passes: Passes) -> Iterator[int]:
 def run_stretches(
     passes: Passes, carries: Leaves, xs: Leaves, captured: Leaves, in_torch: Callable[[Leaves], InTorch]
 ) -> tuple[Leaves, Leaves]:
-    """The final carries and the stacks, as planes. `in_torch` takes the generators' states before a stretch."""
+    """The final carries and the stacks. `in_torch` takes the generators' states before a stretch."""
     step, trace, generators = passes.step, passes.step.trace, passes.constants.generators
     draws, order, stacks = step.lowered.draws, -1 if passes.reverse else 1, []
     if not draws and step.stop is None:
@@ -60,6 +60,6 @@ def run_stretches(
             break
     ys = stacks[0]
     if len(stacks) > 1:
-        by_leaf = zip(zip(*stacks[::order], strict=True), passes.stack_axes, strict=True)
+        by_leaf = zip(zip(*stacks[::order], strict=True), passes.axes_of_leaves, strict=True)
         ys = [torch.cat(parts, axis) for parts, axis in by_leaf]
     return carries, ys

@@ -21,7 +21,7 @@ from ..errors import Declined, Fault
 from ..trees import Leaves
 from .noise import draw_noise
 from .passes import Inputs, Kept, Passes
-from .planes import joined, split
+from .planes import joined, joined_gradients, split, split_gradients
 
 _MOST_RELATIVE_ERROR = 0.03
 _SHAKES = 4
@@ -128,7 +128,8 @@ class _OneStep:
     """The same step in the engine and in torch. Both draw from the generators as they are when this is made."""
 
     def __init__(self, passes: Passes) -> None:
-        self.passes = replace(passes, length=1, reverse=False, stack_axes=[0] * len(passes.stack_axes))
+        axes = [0] * len(passes.stack_axes)
+        self.passes = replace(passes, length=1, reverse=False, stack_axes=axes, fills_complex=False)
         self._states = states_of(passes.constants.generators)
 
     def in_engine(self, inputs: Inputs) -> tuple[Inputs, Leaves, Kept]:
@@ -136,7 +137,8 @@ class _OneStep:
         set_states(passes.constants.generators, self._states)
         noise = draw_noise(step.lowered.draws, passes.constants, 1, False, step.trace.device)
         inputs = Inputs(inputs.carries, [leaf[None] for leaf in inputs.xs], inputs.captured, split(noise))
-        return inputs, *passes.forward(inputs)[:2]
+        results, kept, _ = passes.forward(inputs)
+        return inputs, results[: len(inputs.carries)], kept
 
     def in_torch(self, inputs: Inputs, cotangents: Results | None = None) -> Results:
         trace, constants = self.passes.step.trace, self.passes.constants
@@ -146,20 +148,8 @@ class _OneStep:
         tensors = replay_forward(trace, carries, xs, captured, constants)
         if cotangents is None:
             return split([tensors[slot] for slot in trace.outputs])
-        rest, given = iter(cotangents), []
-        for slot in trace.outputs:
-            planes = [next(rest) for _ in self.passes.step.lowered.planes([slot])]
-            known = [each for each in planes if each is not None]
-            whole = (torch.zeros_like(known[0]) if each is None else each for each in planes)
-            given.append(joined(trace, [slot], whole)[0] if known else None)
-        gradients = zip(sum(slots, ()), replay_backward(trace, tensors, given, constants), strict=True)
-        return [
-            plane
-            for slot, each in gradients
-            for plane in (
-                [None] * len(self.passes.step.lowered.planes([slot])) if each is None else split([each])
-            )
-        ]
+        given = joined_gradients(trace, trace.outputs, cotangents)
+        return split_gradients(trace, sum(slots, ()), replay_backward(trace, tensors, given, constants))
 
 
 def is_verified(passes: Passes, program: Program) -> bool:
@@ -191,8 +181,7 @@ def verify_backward(passes: Passes, phase: Phase, inputs: Inputs) -> None:
         try:
             whole, finals, kept = one.in_engine(sample)
             if passes.length > 1:
-                carries = one.passes.in_own_dtypes(finals, kept)[: len(finals)]
-                sample = sample._replace(carries=carries, xs=[leaf[order[1]] for leaf in inputs.xs])
+                sample = sample._replace(carries=finals, xs=[leaf[order[1]] for leaf in inputs.xs])
                 whole, finals, kept = one.in_engine(sample)
         except Fault:
             # This noise, which is not that of the forward pass, fails a check. The next call will try again.

@@ -16,7 +16,7 @@ use pyo3::exceptions::{PyArithmeticError, PyMemoryError, PyOverflowError, PyRunt
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use self::view::{View, check_apart};
+use self::view::{View, check_apart, outputs};
 use crate::runtime::{executor, without_gil};
 use crate::signals::interruptibly;
 
@@ -95,7 +95,8 @@ impl Plan {
         without_gil(py, || self.0.step_seconds(executor().threads()))
     }
 
-    /// `export` is called on each of the arrays first, and turns a tensor into its capsule.
+    /// `export` is called on each of the arrays first, and turns a tensor into its capsule. A complex output
+    /// stands for two.
     #[pyo3(signature = (
         length, carries, slices, constants, finals, stacks, steps = None, reverse = false, segments = None,
         snapshots = Vec::new(), stack_axes = Vec::new(), sums = Vec::new(), call_out = None, export = None
@@ -121,11 +122,6 @@ impl Plan {
     ) -> PyResult<usize> {
         fn inputs<'a>(views: &'a [View]) -> Vec<Array<'a>> {
             views.iter().map(View::input).collect()
-        }
-        /// `times` holds the time axis of the first arrays; that of the others is 0.
-        fn outputs<'a>(views: &'a mut [View], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
-            let times = times.iter().chain(std::iter::repeat(&0));
-            views.iter_mut().zip(times).map(|(view, &time)| view.output(time)).collect()
         }
         let view = |object: &Bound<'py, PyAny>| match &export {
             Some(export) => View::new(&export.call1((object,))?),

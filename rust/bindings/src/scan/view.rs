@@ -29,6 +29,7 @@ struct DLTensor {
 const DL_CPU: i32 = 1;
 const DL_INT: u8 = 0;
 const DL_FLOAT: u8 = 2;
+const DL_COMPLEX: u8 = 5;
 
 pub struct View<'py> {
     /// It keeps the memory alive.
@@ -41,6 +42,8 @@ pub struct View<'py> {
     /// In elements.
     strides: Few<usize>,
     is_writable: bool,
+    /// Then its last axis is that of the two parts.
+    is_complex: bool,
 }
 
 fn row_major(shape: &[usize]) -> impl Iterator<Item = usize> {
@@ -83,7 +86,16 @@ impl<'py> View<'py> {
         let last = || strides.iter().zip(&shape).map(|(stride, extent)| stride * (extent - 1)).sum::<usize>();
         let (start, bytes) =
             if is_empty { (std::ptr::dangling_mut::<u64>().cast(), 0) } else { (start, (last() + 1) * size) };
-        Ok(Self { _owner: owner.clone(), start, bytes, dtype, shape, strides, is_writable })
+        Ok(Self {
+            _owner: owner.clone(),
+            start,
+            bytes,
+            dtype,
+            shape,
+            strides,
+            is_writable,
+            is_complex: false,
+        })
     }
 
     #[allow(unsafe_code)]
@@ -114,26 +126,29 @@ impl<'py> View<'py> {
         // SAFETY: the DLPack protocol reserves this name for capsules that point to a live `DLManagedTensor`.
         let tensor = unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<DLTensor>().as_ref() };
         let dtype = match (tensor.device_type, tensor.code, tensor.bits, tensor.lanes) {
-            (DL_CPU, DL_FLOAT, 32, 1) => DType::F32,
-            (DL_CPU, DL_FLOAT, 64, 1) => DType::F64,
+            (DL_CPU, DL_FLOAT, 32, 1) | (DL_CPU, DL_COMPLEX, 64, 1) => DType::F32,
+            (DL_CPU, DL_FLOAT, 64, 1) | (DL_CPU, DL_COMPLEX, 128, 1) => DType::F64,
             (DL_CPU, DL_INT, 64, 1) => DType::I64,
             _ => return Err(unsupported()),
         };
         // SAFETY: by the same protocol, `shape` has `ndim` numbers, and so has `strides` unless it is null.
         let read = |list: *const i64, axis: usize| unsafe { list.add(axis).read() };
-        let shape: Few<usize> =
+        let mut shape: Few<usize> =
             (0..tensor.ndim as usize).map(|axis| read(tensor.shape, axis) as usize).collect();
         let dense: Few<usize> =
             if tensor.strides.is_null() { row_major(&shape).collect() } else { Few::new() };
         let stride = |axis: usize| {
             dense.get(axis).map_or_else(|| read(tensor.strides, axis) as isize, |&stride| stride as isize)
         };
-        let strides = (0..shape.len()).map(|axis| stride(axis).wrapping_mul(dtype.bytes() as isize));
+        let strides = (0..shape.len()).map(|axis| stride(axis).wrapping_mul(isize::from(tensor.bits / 8)));
         let start = tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize);
         if start.is_null() && !shape.contains(&0) {
             return Err(PyValueError::new_err("the tensor has no memory; pass a copy"));
         }
-        Self::checked(capsule, start, dtype, shape, strides, true)
+        let is_complex = tensor.code == DL_COMPLEX;
+        shape.extend(is_complex.then_some(2));
+        let strides = strides.chain([dtype.bytes() as isize]);
+        Ok(Self { is_complex, ..Self::checked(capsule, start, dtype, shape, strides, true)? })
     }
 
     fn addresses(&self) -> Range<usize> {
@@ -160,6 +175,20 @@ impl<'py> View<'py> {
         let data = unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) };
         Ok(ArrayMut::new(self.dtype, data, &self.shape, time))
     }
+}
+
+/// A complex view gives two. `times` holds the time axis of the first of them; that of the others is 0.
+pub fn outputs<'a>(views: &'a mut [View], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
+    let mut arrays = Vec::with_capacity(views.len());
+    for view in views {
+        let (is_complex, time) = (view.is_complex, times.get(arrays.len()).copied().unwrap_or(0));
+        if is_complex && time > 0 && time + 1 >= view.shape.len() {
+            return Err(PyValueError::new_err("an output of the scan engine has no such axis"));
+        }
+        let array = view.output(time)?;
+        if is_complex { arrays.extend(array.into_planes()) } else { arrays.push(array) }
+    }
+    Ok(arrays)
 }
 
 /// Refuses an output that shares memory with any other array.

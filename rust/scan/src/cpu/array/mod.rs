@@ -68,6 +68,14 @@ impl<'a> ArrayMut<'a> {
         Self { dtype, shape, strides, origin: 0, bytes: Destination::from(bytemuck::cast_slice_mut(data)) }
     }
 
+    /// The two arrays that alternate in this one, whose last axis has length 2: the parts of complex numbers.
+    pub fn into_planes(mut self) -> [Self; 2] {
+        assert_eq!((self.shape.pop(), self.strides.pop()), (Some(2), Some(1)));
+        let (shape, strides) = (self.shape.clone(), self.strides.clone());
+        let second = Self { shape, strides, origin: self.origin + 1, ..self };
+        [self, second]
+    }
+
     /// The same memory again, for a part of the run that ends before this array is used again.
     pub(crate) fn shared(&self) -> ArrayMut<'_> {
         ArrayMut { shape: self.shape.clone(), strides: self.strides.clone(), ..*self }

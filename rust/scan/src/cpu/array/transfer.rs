@@ -34,6 +34,12 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
     }
 }
 
+impl Destination<'_> {
+    pub fn is(&self, other: &Self) -> bool {
+        self.start == other.start
+    }
+}
+
 /// One loop of a copy: its extent, and its strides in the source and in the target.
 pub type Loop = (usize, isize, isize);
 
@@ -68,6 +74,17 @@ impl Transfer {
         let reaches = [from, to]
             .map(|side| reach(&extents, &axes.iter().map(|axis| axis.strides[side]).collect::<Few<_>>()));
         Self { element: dtype.bytes(), inward, loops, reaches }
+    }
+
+    /// This transfer and an equal one as a single pass, where that one starts so much further on in the source and in
+    /// the target.
+    pub fn with_twin(&self, twin: &Self, [from, to]: [isize; 2]) -> Option<Self> {
+        let mut both = (self.loops == twin.loops).then(|| self.clone())?;
+        both.loops.insert(both.loops.len().saturating_sub(1), (2, from, to));
+        for ((low, high), distance) in both.reaches.iter_mut().zip([from, to]) {
+            (*low, *high) = (*low + distance.min(0), *high + distance.max(0));
+        }
+        Some(both)
     }
 
     /// Panics if either side would leave its memory.
@@ -144,6 +161,14 @@ unsafe fn copy<T: Real>(
             [] if (from, to) == (2, 1) && extent > MAX_LANES => {
                 dispatch!(simd => copy_alternate(simd, (source, target), extent))
             }
+            [(len, 2, 1)] if len > MAX_LANES => dispatch!(simd => for (source, target) in starts {
+                hints.prefetch(source.cast(), 2 * len * size_of::<T>());
+                copy_alternate(simd, (source, target), len)
+            }),
+            // Both parts of complex numbers.
+            [(2, apart, 1), (len @ MAX_LANES.., 1, 2)] => dispatch!(simd => for (source, target) in starts {
+                interleave(simd, [source, source.offset(apart)], target, len, hints)
+            }),
             // One number a step, backwards in time. With fixed strides the loop is vectorised.
             [] if (from, to) == (-1, 1) => (0..extent).for_each(|at| *target.add(at) = *source.sub(at)),
             [] if (from, to) == (1, -1) => (0..extent).for_each(|at| *target.sub(at) = *source.add(at)),
@@ -198,6 +223,34 @@ unsafe fn copy_alternate<T: Real, S: Simd>(simd: S, (source, target): (*const T,
     // Nothing may follow the last element, so the last pairs start one early.
     let pairs = &source[source.len() - 2 * lanes..];
     store::<T, S>(load(simd, pairs).deinterleave(load(simd, &pairs[lanes..])).1, &mut target[len - lanes..]);
+}
+
+/// An element of each source in turn, for a `len` of a vector or more.
+///
+/// # Safety
+/// `len` elements must be valid to read from each source, and `2 len` to write to the target. The hints must be
+/// finished afterwards.
+#[allow(unsafe_code)]
+#[inline(always)]
+unsafe fn interleave<T: Real, S: Simd>(
+    simd: S,
+    sources: [*const T; 2],
+    target: *mut T,
+    len: usize,
+    hints: Hints,
+) {
+    let lanes = lanes::<T, S>();
+    // SAFETY: as promised.
+    let [first, second] = sources.map(|source| unsafe { from_raw_parts(source, len) });
+    let mut pairs = [T::ZERO; 2 * MAX_LANES];
+    // The last vectors may overlap those before.
+    for at in (0..len).step_by(lanes).map(|at| at.min(len - lanes)) {
+        let (low, high) = load(simd, &first[at..]).interleave(load(simd, &second[at..]));
+        store::<T, S>(low, &mut pairs);
+        store::<T, S>(high, &mut pairs[lanes..]);
+        // SAFETY: these pairs end within the target.
+        unsafe { hints.copy(pairs.as_ptr().cast(), target.add(2 * at).cast(), 2 * lanes * size_of::<T>()) }
+    }
 }
 
 /// From `N` to `2 N` dense elements in two moves, which may overlap. A call of `memcpy` would take longer.

@@ -46,6 +46,13 @@ impl Binding {
         is_own.then(|| Self::new(port, array.origin, &array.strides, first_row, false))
     }
 
+    /// Both outputs in one pass, if they alternate in one array.
+    fn with_twin(&self, twin: &Self) -> Option<Self> {
+        let is_twin = twin.array == (self.array.0 + 1, self.array.1) && twin.arena.1 == self.arena.1;
+        let distances = is_twin.then_some([twin.arena.0 - self.arena.0, 1])?;
+        Some(Self { transfer: self.transfer.with_twin(&twin.transfer, distances)?, ..*self })
+    }
+
     fn cursors(&self, (index, direction): (isize, isize), slot: usize) -> (Cursor, Cursor) {
         let array = (self.array.0 + index * self.array.1, direction * self.array.1);
         (array, (self.arena.0 + slot as isize * self.arena.1, self.arena.1))
@@ -218,7 +225,11 @@ impl<'a> Worker<'a> {
             }
         }
         let bind = |(port, array)| Some((Binding::output(port, array, first_row)?, array));
-        let stacks: Vec<_> = tile.stacks.iter().zip(&arguments.stacks).filter_map(bind).collect();
+        let mut stacks: Vec<_> = tile.stacks.iter().zip(&arguments.stacks).filter_map(bind).collect();
+        stacks.dedup_by(|(second, other), (first, array)| {
+            let both = array.bytes.is(&other.bytes).then(|| first.with_twin(second)).flatten();
+            both.map(|both| *first = both).is_some()
+        });
         let snapshots: Vec<_> = self.main_carries().zip(&arguments.snapshots).filter_map(bind).collect();
         let stepped: Vec<&Port> = self.main_carries().filter(|port| port.place.step != 0).collect();
 
