@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from .._backend import UnsupportedError
@@ -19,6 +18,7 @@ from .problem import Problem
 from .run.passes import Passes
 from .run.second_order import InPlainTorch, Rerun
 from .run.stretches import run_stretches
+from .sequences import concatenated
 from .step import FlatStep
 from .trees import Leaves
 
@@ -85,7 +85,6 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
         ys = trace.outputs[len(trace.carries) :]
         by_leaf = [problem.stack_axis(index, trace.type(slot).shape) for index, slot in enumerate(ys)]
         axes = [axis for axis, slot in zip(by_leaf, ys, strict=True) for _ in step.lowered.planes([slot])]
-    xs = [leaf[:-start] if problem.reverse else leaf[start:] for leaf in problem.xs] if start else problem.xs
     fills_complex = step.has_complex and bound.engine.fills_complex
     passes = Passes(
         step, bound.engine, bound.constants, problem.length - start, problem.reverse, axes, fills_complex
@@ -97,7 +96,7 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     try:
         if bound.generator_states:
             set_states(generators, bound.generator_states)
-        carries, stacks = run_stretches(passes, bound.carries, xs, bound.captured, in_torch)
+        carries, stacks = run_stretches(passes, bound.carries, loop.xs_from[start], bound.captured, in_torch)
     except BaseException as error:
         set_states(generators, now)
         if isinstance(error, Declined):
@@ -107,5 +106,5 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
         _put(bound, carries[count:])
     if start:
         pairs = zip(loop.stacked(start), stacks, strict=True)
-        stacks = [torch.cat(pair[:: -1 if problem.reverse else 1], problem.out_dim) for pair in pairs]
+        stacks = [concatenated(pair[:: -1 if problem.reverse else 1], problem.out_dim) for pair in pairs]
     return carries[:count], stacks

@@ -11,6 +11,7 @@ from torch import Tensor
 from .errors import ScanError
 from .problem import Problem
 from .rows import by_row, check_rows, first_inputs, is_unmade, zeros_by_row
+from .sequences import concatenated, peeled
 from .step import CARRIED, check_same_kind, kinds_of, private_copies
 from .torch_private import is_autocast, is_building_graph
 from .trees import Nesting, filled
@@ -48,21 +49,22 @@ class FirstStep:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, step, lengths = problem, problem.user_step, problem.lengths
-        if lengths is None:
-            init, x, running = problem.init, [leaf[problem.time_of(0)] for leaf in problem.xs], None
-        else:
+        pairs = [peeled(leaf, problem.reverse) for leaf in problem.xs]
+        init, x, running = problem.init, [first for first, _ in pairs], None
+        if lengths is not None:
             lengths = lengths.long()
-            (init, x), running = first_inputs(problem.init, problem.xs, lengths, problem.reverse), lengths > 0
+            # Backwards, each row starts at its own end.
+            starts = problem.xs if problem.reverse else [leaf[None] for leaf in x]
+            (init, x), running = first_inputs(init, starts, lengths, problem.reverse), lengths > 0
         carry, y = step.call_on_leaves(private_copies(init), private_copies(x), problem.args)
         self._carry, self._y = settled(step.carry, carry, running), step.flatten_y(y)
         if running is not None:
             check_rows(problem.y, self._y, running.shape[0])
             self._y = zeros_by_row(running, self._y)
-        others = slice(None, -1) if problem.reverse else slice(1, None)
         rest = Problem(
             step.function,
             self._carry,
-            step.x.unflatten([leaf[others] for leaf in problem.xs]),
+            step.x.unflatten([others for _, others in pairs]),
             () if step.args is None else step.args.unflatten(problem.args),
             reverse=problem.reverse,
             out_dim=problem.out_dim,
@@ -103,9 +105,9 @@ class FirstStep:
         name = problem.y.tensor_name(index)
         check_same_kind(name, kinds_of([first])[0], (shape, dtype, others.device))
         if not problem.reverse:
-            return torch.cat([first.unsqueeze(axis), others], axis)
+            return concatenated([first.unsqueeze(axis), others], axis)
         if problem.lengths is None:
-            return torch.cat([others, first.unsqueeze(axis)], axis)
+            return concatenated([others, first.unsqueeze(axis)], axis)
         # Each row's first step is at its own end.
         is_first = (
             torch.arange(1, problem.length + 1, device=problem.lengths.device)[:, None] == problem.lengths

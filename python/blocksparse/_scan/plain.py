@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .first_step import may_change
 from .problem import Problem
+from .sequences import peeled
 from .step import private_copies
 from .trees import Leaves
 
@@ -20,9 +21,15 @@ class PlainLoop:
         self.carry = problem.init
         self.ys: list[Leaves] = []
         self.is_finished = False
+        # What is left of `xs` before each of the first steps.
+        self.xs_from = [problem.xs]
 
     def next_slice(self) -> Leaves:
-        return [leaf[self.problem.time_of(len(self.ys))] for leaf in self.problem.xs]
+        """For the first steps, which are taken one by one."""
+        taken = len(self.ys)
+        pairs = [peeled(leaf, self.problem.reverse) for leaf in self.xs_from[taken]]
+        self.xs_from[taken + 1 :] = [[others for _, others in pairs]]
+        return [first for first, _ in pairs]
 
     def remaining_slices(self) -> Iterator[Sequence[Tensor]]:
         problem = self.problem

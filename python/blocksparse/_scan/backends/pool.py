@@ -67,6 +67,6 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | Non
         return fresh(shape, dtype)
     block = _take(count * dtype.itemsize)
     # torch keeps the array alive for exactly as long as anything uses the memory.
-    array = np.frombuffer(block, dtype=str(dtype).removeprefix("torch."), count=count)
+    array = np.frombuffer(block, dtype=np.uint8)
     weakref.finalize(array, _give_back, block).atexit = False
-    return torch.from_numpy(array.reshape(shape))
+    return torch.frombuffer(array, dtype=dtype, count=count).resize_(shape)

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from itertools import repeat
 
-import torch
-
 from ..capture.effects import set_states, states_of
+from ..sequences import concatenated, parted
 from ..trees import Leaves
 from .function import InTorch, apply
 from .noise import bytes_per_step, draw_noise
@@ -42,7 +41,7 @@ def run_stretches(
         return outputs[: len(carries)], outputs[len(carries) :]
     pieces: Iterator[Leaves] = repeat(xs)
     if xs and len(known := list(_sizes(passes))) > 1:
-        pieces = map(list, zip(*(leaf.split(known[::order])[::order] for leaf in xs), strict=True))
+        pieces = map(list, zip(*(parted(leaf, known[::order])[::order] for leaf in xs), strict=True))
     for size, piece in zip(_sizes(passes), pieces, strict=False):
         states = states_of(generators)
         noise = (
@@ -61,5 +60,5 @@ def run_stretches(
     ys = stacks[0]
     if len(stacks) > 1:
         by_leaf = zip(zip(*stacks[::order], strict=True), passes.axes_of_leaves, strict=True)
-        ys = [torch.cat(parts, axis) for parts, axis in by_leaf]
+        ys = [concatenated(parts, axis) for parts, axis in by_leaf]
     return carries, ys
