@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::tile::Layout;
-use super::{LoopPlan, Stage, Tiling};
+use super::{Chunking, LoopPlan, Stage, Tiling};
 use crate::cpu::kernel::Instruction;
 use crate::cpu::sequence::{KernelCounts, Method};
 use crate::error::Result;
@@ -22,7 +22,8 @@ fn heading(stage: Stage, chunk: usize) -> String {
 
 impl LoopPlan {
     fn typical_tiling(&self, threads: usize, segment: usize) -> Result<Arc<Tiling>> {
-        self.tiling(threads.max(1), self.is_replaying().then_some(segment.clamp(1, 1 << 32)))
+        let replay = self.is_replaying().then_some(segment.clamp(1, 1 << 32));
+        self.tiling(threads.max(1), Chunking { replay, is_time_dense: false })
     }
 
     /// The instructions of `stage`, each with how it runs.

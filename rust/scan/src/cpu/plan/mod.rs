@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::{Arc, RwLock};
 
 use self::schedule::in_blocks;
-pub use self::schedule::{Port, Schedule, TileSchedule};
+pub use self::schedule::{Chunking, Port, Schedule, TileSchedule};
 use self::tile::Tile;
 
 use crate::analysis::hoist::{Body, Outer, hoist};
@@ -37,8 +37,7 @@ const UNCACHED_WEIGHT_BYTES: usize = 1 << 20;
 const ROWS_TO_HIDE_WEIGHTS: usize = 16;
 const MOST_CACHED_TILINGS: usize = 8;
 
-/// The threads, the length of a replay, and the machine.
-type TilingKey = (usize, Option<usize>, Target);
+type TilingKey = (usize, Chunking, Target);
 
 /// How a program's steps run, one after another.
 pub struct LoopPlan {
@@ -149,8 +148,9 @@ impl LoopPlan {
         options.min_by(|a, b| a.0.total_cmp(&b.0)).map_or((0, 1), |(_, index, rows)| (index, rows))
     }
 
-    pub(crate) fn tiling(&self, threads: usize, segment: Option<usize>) -> Result<Arc<Tiling>> {
-        let key = (threads, segment.map(usize::next_power_of_two), Target::current());
+    pub(crate) fn tiling(&self, threads: usize, chunking: Chunking) -> Result<Arc<Tiling>> {
+        let chunking = Chunking { replay: chunking.replay.map(usize::next_power_of_two), ..chunking };
+        let key = (threads, chunking, Target::current());
         // The lock is never waited for: after a fork its holder may be gone.
         let find =
             |known: &[(TilingKey, Arc<Tiling>)]| Some(known.iter().find(|(of, _)| *of == key)?.1.clone());

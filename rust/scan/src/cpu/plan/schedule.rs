@@ -18,8 +18,19 @@ const MOST_CHUNK_BYTES: usize = 8 << 20;
 const LONGEST_CHUNK: usize = 256;
 /// The rows of all the steps in a chunk that make a batched product efficient.
 const PRODUCT_DEPTH: usize = 128;
+/// Where time is innermost, a shorter chunk would use only a part of each cache line that it fetches.
+const DENSE_TIME_STEPS: usize = 32;
 /// No machine has this much, and offsets below it cannot overflow.
 const MOST_ARENA_BYTES: usize = 1 << 46;
+
+/// What a call asks of the length of a chunk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Chunking {
+    /// The most steps that one replay covers, if there is any replay.
+    pub replay: Option<usize>,
+    /// Whether time is the innermost axis of one of the caller's arrays.
+    pub is_time_dense: bool,
+}
 
 pub struct Schedule {
     pub places: Vec<Place>,
@@ -137,11 +148,11 @@ pub fn in_blocks(nodes: &[Node], stages: &[Stage], totals: &[NodeId]) -> (Vec<No
 }
 
 impl TileSchedule {
-    /// `segment` is the most steps that one replay covers, if there is any replay. `threads` work on the tile.
+    /// `threads` work on the tile.
     pub fn new(
         tile: Tile,
         rows: usize,
-        segment: Option<usize>,
+        chunking: Chunking,
         outer: &Schedule,
         target: Target,
         threads: usize,
@@ -171,11 +182,12 @@ impl TileSchedule {
             .iter()
             .any(|(stage, each)| stage.is_batched() && matches!(each.action, Action::Alone(Op::Dot { .. })));
         let for_products = if batches_products { PRODUCT_DEPTH.div_ceil(rows) } else { 1 };
-        let batch = steps_within(CHUNK_BYTES).max(for_products.min(steps_within(MOST_CHUNK_BYTES)));
+        let wanted = for_products.max(if chunking.is_time_dense { DENSE_TIME_STEPS } else { 1 });
+        let batch = steps_within(CHUNK_BYTES).max(wanted.min(steps_within(MOST_CHUNK_BYTES)));
         let batch = 1 << batch.clamp(2, LONGEST_CHUNK).ilog2();
 
         let shared = Shared { places: &outer.places, bytes: outer.bytes };
-        let lengths = [segment.unwrap_or(batch), batch];
+        let lengths = [chunking.replay.unwrap_or(batch), batch];
         let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target, threads)?;
         let port_with = |id: NodeId, window: Window| {
             let node = &whole_sums.nodes[id];

@@ -80,6 +80,15 @@ impl Arguments<'_> {
         if self.reverse { ((self.length - 1 - step) as isize, -1) } else { (step as isize, 1) }
     }
 
+    /// Whether time is the innermost of several axes in any array, perhaps around the parts of complex numbers.
+    pub(crate) fn is_time_dense(&self) -> bool {
+        let read = self.slices.iter().flatten().map(|array| &array.strides);
+        let mut all = read.chain(self.stacks.iter().map(|array| &array.strides));
+        all.any(
+            |strides| matches!(strides[..], [1 | 2, ref rest @ ..] if rest.iter().any(|&stride| stride > 2)),
+        )
+    }
+
     pub(crate) fn check(&self, graph: &Graph) -> Result<()> {
         if self.steps.is_empty() || self.steps.end > self.length || self.length > 1 << 40 {
             return refuse(format!("cannot run steps {:?} of {}", self.steps, self.length));

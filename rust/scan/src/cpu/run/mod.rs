@@ -15,7 +15,7 @@ use self::worker::{Job, Worker};
 use crate::cpu::array::{Array, ArrayMut};
 use crate::cpu::idle::Arena;
 use crate::cpu::kernel::{Memory, Scratch};
-use crate::cpu::plan::{LoopPlan, Stage, Tiling};
+use crate::cpu::plan::{Chunking, LoopPlan, Stage, Tiling};
 use crate::error::Result;
 use crate::ir::{DType, NodeId};
 
@@ -168,7 +168,7 @@ impl LoopPlan {
             .map(|segments| segments.every.min(arguments.length));
         let is_long = self.serial_seconds * arguments.steps.len() as f64 >= PARALLEL_SECONDS;
         let threads = if is_long { executor.threads() } else { 1 };
-        let tiling = self.tiling(threads, replay)?;
+        let tiling = self.tiling(threads, Chunking { replay, is_time_dense: arguments.is_time_dense() })?;
         let mut arena = self.before_loop(arguments, executor)?;
         let end = self.run_loop(&tiling, threads, &mut arena, arguments, executor)?;
         self.run_once(Stage::After, &mut arena, arguments, executor)?;
