@@ -9,7 +9,19 @@ from typing_extensions import disjoint_base
 from .._scan.capture.trace import OperatorCall, Slot
 from .._scan.errors import Line
 
-__all__ = ["Op", "Plan", "Sieve", "Tape", "Vocabulary", "is_basic_index", "linear_groups", "match_copies"]
+__all__ = [
+    "Op",
+    "Plan",
+    "Sieve",
+    "Tape",
+    "Vocabulary",
+    "fill_with_noise",
+    "is_basic_index",
+    "linear_groups",
+    "match_copies",
+    "skip_words",
+    "words_between",
+]
 
 # A NumPy array, or a DLPack capsule.
 _Array: TypeAlias = Any
@@ -126,3 +138,8 @@ class Tape:
 def is_basic_index(part: object) -> bool: ...
 def linear_groups(program: str) -> NDArray[np.int64] | None: ...
 def match_copies(dictionaries: list[Mapping[Any, Any]], copies: list[dict[Any, Any]]) -> bool: ...
+def fill_with_noise(
+    state: NDArray[np.uint8], draws: Sequence[tuple[str, float, NDArray[Any]]], steps: int
+) -> None: ...
+def skip_words(state: NDArray[np.uint8], words: int) -> None: ...
+def words_between(earlier: NDArray[np.uint8], later: NDArray[np.uint8], most: int) -> int | None: ...

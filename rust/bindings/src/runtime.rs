@@ -166,6 +166,21 @@ fn threads() -> usize {
     executor().threads()
 }
 
+/// Calls `task` with each of `0..tasks` on the kernels' threads. That pays only if it spends its time without the GIL.
+#[pyfunction]
+fn on_threads(py: Python<'_>, tasks: usize, task: Py<PyAny>) -> PyResult<()> {
+    let raised = OnceLock::new();
+    let call = |index: usize| {
+        Python::attach(|py| {
+            if let Err(error) = task.call1(py, (index,)) {
+                raised.get_or_init(|| error);
+            }
+        })
+    };
+    without_gil(py, || executor().run(tasks, &call))?;
+    raised.into_inner().map_or(Ok(()), Err)
+}
+
 /// The instruction sets that this machine has, narrowest first.
 #[pyfunction]
 fn instruction_sets() -> Vec<&'static str> {
@@ -189,6 +204,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(best_alignment, module)?)?;
     module.add_function(wrap_pyfunction!(instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(note_fork, module)?)?;
+    module.add_function(wrap_pyfunction!(on_threads, module)?)?;
     module.add_function(wrap_pyfunction!(select_instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(threads, module)?)?;
     module.add_function(wrap_pyfunction!(use_torch_pool, module)?)

@@ -32,7 +32,7 @@ mod ir;
 mod outline;
 
 pub use analysis::linear::linear_groups;
-pub use cpu::{Arguments, Array, ArrayMut, CallOut, KernelCounts, Plan, Segments};
+pub use cpu::{Arguments, Array, ArrayMut, CallOut, KernelCounts, Plan, Segments, noise};
 pub use error::Error;
 pub use ir::access::Few;
 pub use ir::{DType, Op, Program};

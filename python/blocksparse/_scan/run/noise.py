@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..backends import pool
 from ..capture.trace import Constants, decode
 from ..lower.draws import Draw
 from ..torch_private import Operator
 from ..trees import Leaves
+from . import twister
 
 # From here on, the call costs little beside the numbers.
 _MOST_IN_BULK = 4096
 # torch draws normal numbers in another way from 16 on, so fewer steps than this do not show how many more would go.
 _TRIED_STEPS = 17
+_NUMBERS_FOR_A_THREAD = 1 << 15
+# A call holds the GIL for as long as torch takes to make so many numbers, and the other threads wait for that.
+_NUMBERS_BESIDE_A_CALL = 1000
 
 # A shape and its strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
@@ -42,43 +47,100 @@ def _is_same_in_bulk(
     return torch.equal(found[0], found[2]) and torch.equal(found[1], found[3])
 
 
+def _stacked(draw: Draw, memory: Tensor) -> Tensor:
+    """Rows of memory with the recorded strides, since torch fills a tensor in the order of its memory."""
+    return memory.as_strided((len(memory), *draw.type.shape), (memory.stride(0), *draw.type.strides))
+
+
+class _Noise:
+    """The draws of one step with their arguments, to be made for so many steps."""
+
+    def __init__(self, draws: Sequence[Draw], constants: Constants, steps: int, device: torch.device) -> None:
+        resolve = constants.resolver(lambda _: None)
+        self.draws, self.steps, self.device = draws, steps, device
+        self.args = [tuple(decode(each.args, resolve)) for each in draws]
+        self.generators = [decode(each.stream, resolve) for each in draws]
+        self.sizes = [math.prod(each.type.shape) for each in draws]
+        # The only generator, if every draw fills a stretch of the CPU's memory from it.
+        self.only: torch.Generator | None = None
+        is_dense = self.sizes == [each.type.span for each in draws]
+        if device.type == "cpu" and is_dense and len({each.stream for each in draws}) == 1:
+            self.only = self.generators[0] or torch.default_generator
+
+    def _memory(self, size: int, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "cpu":
+            return pool.empty((self.steps, size), dtype)
+        return torch.empty(self.steps, size, dtype=dtype, device=self.device)
+
+    def natively(self) -> Leaves | None:
+        fills = [
+            (private.operator_name(each.operator), args)
+            for each, args in zip(self.draws, self.args, strict=True)
+        ]
+        # Zeros and ones are drawn alike for every dtype.
+        dtypes = [
+            torch.float32
+            if name == "bernoulli_" and each.type.dtype is not torch.float64
+            else each.type.dtype
+            for each, (name, _) in zip(self.draws, fills, strict=True)
+        ]
+        if self.only is None or not all(map(twister.is_native, fills, dtypes)):
+            return None
+        rows = list(map(self._memory, self.sizes, dtypes))
+        if not twister.fill_natively(self.only, fills, rows):
+            return None
+        return [_stacked(draw, each.to(draw.type.dtype)) for draw, each in zip(self.draws, rows, strict=True)]
+
+    def _is_one_draw(self) -> bool:
+        calls = {
+            (each.operator, args, each.type.dtype) for each, args in zip(self.draws, self.args, strict=True)
+        }
+        layouts = tuple((each.type.shape, each.type.strides) for each in self.draws)
+        is_worth_a_trial = self.steps >= _TRIED_STEPS and sum(self.sizes) <= _MOST_IN_BULK
+        return (
+            self.only is not None
+            and is_worth_a_trial
+            and len(calls) == 1
+            and _is_same_in_bulk(*calls.pop(), layouts)
+        )
+
+    def in_torch(self) -> Leaves:
+        draws, numbers, is_one_draw = self.draws, sum(self.sizes), self._is_one_draw()
+        if is_one_draw:
+            targets = [self._memory(numbers, draws[0].type.dtype)]
+            noise = list(map(_stacked, draws, targets[0].split_with_sizes(self.sizes, 1)))
+        else:
+            noise = targets = [
+                _stacked(each, self._memory(each.type.span, each.type.dtype)) for each in draws
+            ]
+        operators = [private.direct_call(each.operator) for each in draws]
+
+        def fill(steps: slice, generator: torch.Generator | None = None) -> None:
+            calls = list(zip(operators, self.args, self.generators, strict=True))
+            for step in zip(
+                *([each[steps]] if is_one_draw else each[steps].unbind() for each in targets), strict=True
+            ):
+                for tensor, (operator, args, own) in zip(step, calls, strict=False):
+                    operator(tensor, *args, generator=generator or own)
+
+        threads = min(torch.get_num_threads(), self.steps - 1, numbers * self.steps // _NUMBERS_FOR_A_THREAD)
+        if not is_one_draw:
+            threads = min(threads, numbers // len(draws) // _NUMBERS_BESIDE_A_CALL)
+        if (
+            self.only is None
+            or threads < 2
+            or not twister.fill_on_threads(self.only, fill, self.steps, numbers, threads)
+        ):
+            fill(slice(None))
+        return noise
+
+
 def draw_noise(
     draws: Sequence[Draw], constants: Constants, steps: int, reverse: bool, device: torch.device
 ) -> Leaves:
     """For each draw, its numbers for every step, with time on axis 0."""
-    resolve = constants.resolver(lambda _: None)
-    calls = [
-        (each.operator, tuple(decode(each.args, resolve)), each.type.dtype, each.stream) for each in draws
-    ]
-    sizes = tuple(math.prod(draw.type.shape) for draw in draws)
-    fills = [
-        partial(private.direct_call(operator), generator=decode(stream, resolve))
-        for operator, _, _, stream in calls
-    ]
-    if (
-        device.type == "cpu"
-        and steps >= _TRIED_STEPS
-        and sum(sizes) <= _MOST_IN_BULK
-        and len(set(calls)) == 1
-        and all(draw.type.span == size for draw, size in zip(draws, sizes, strict=True))
-        and _is_same_in_bulk(*calls[0][:3], tuple((draw.type.shape, draw.type.strides) for draw in draws))
-    ):
-        whole = fills[0](torch.empty(steps, sum(sizes), dtype=calls[0][2], device=device), *calls[0][1])
-        noise = [
-            part.as_strided((steps, *draw.type.shape), (sum(sizes), *draw.type.strides))
-            for part, draw in zip(whole.split(sizes, 1), draws, strict=True)
-        ]
-    else:
-        noise = [_empty(draw, steps, device) for draw in draws]
-        for step in zip(*(each.unbind(0) for each in noise), strict=True):
-            for fill, tensor, call in zip(fills, step, calls, strict=False):
-                fill(tensor, *call[1])
+    if not draws:
+        return []
+    wanted = _Noise(draws, constants, steps, device)
+    noise = wanted.natively() or wanted.in_torch()
     return [each.flip(0) for each in noise] if reverse else noise
-
-
-def _empty(draw: Draw, steps: int, device: torch.device) -> Tensor:
-    """With the recorded strides, since torch fills a tensor in the order of its memory."""
-    like = draw.type
-    return torch.empty_strided(
-        (steps, *like.shape), (like.span, *like.strides), dtype=like.dtype, device=device
-    )

@@ -44,9 +44,7 @@ def run_stretches(
         pieces = map(list, zip(*(parted(leaf, known[::order])[::order] for leaf in xs), strict=True))
     for size, piece in zip(_sizes(passes), pieces, strict=False):
         states = states_of(generators)
-        noise = (
-            split(draw_noise(draws, passes.constants, size, passes.reverse, trace.device)) if draws else []
-        )
+        noise = split(draw_noise(draws, passes.constants, size, passes.reverse, trace.device))
         outputs, ran = apply(
             passes.with_length(size), Inputs(carries, piece, captured, noise), in_torch, states
         )

@@ -1,6 +1,7 @@
 //! The scan engine: a program in JSON becomes a plan, which runs on NumPy arrays or DLPack capsules.
 
 mod dictionaries;
+mod noise;
 mod op;
 mod sieve;
 mod tape;
@@ -185,5 +186,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tape::Vocabulary>()?;
     module.add_function(wrap_pyfunction!(sieve::is_basic_index, module)?)?;
     module.add_function(wrap_pyfunction!(dictionaries::match_copies, module)?)?;
+    module.add_function(wrap_pyfunction!(noise::fill_with_noise, module)?)?;
+    module.add_function(wrap_pyfunction!(noise::skip_words, module)?)?;
+    module.add_function(wrap_pyfunction!(noise::words_between, module)?)?;
     module.add_function(wrap_pyfunction!(linear_groups, module)?)
 }

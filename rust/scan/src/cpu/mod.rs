@@ -5,6 +5,7 @@ mod engine;
 mod idle;
 mod jit;
 mod kernel;
+pub mod noise;
 mod pieces;
 mod plan;
 mod run;
