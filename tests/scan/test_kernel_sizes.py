@@ -112,3 +112,21 @@ def test_a_long_transform_is_left_to_torch():
     arguments = lambda a, x: (fft.irfft(fft.rfft(a) * 0.5j) + x, None), leaf(2, 300), leaf(5, 2, 300)
     assert_equals_loop(*arguments)
     assert "left to torch" in str(explain(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [31, 32, 77])
+def test_runs_of_casts(count, dtype):
+    xs = (
+        torch.randn(8, count, dtype=dtype)
+        * torch.tensor([1, 1, 1, 1, 1e3, 2.0**49, 2.0**52, 2.0**60])[:, None]
+    )
+    xs[1, 3], xs[2, -1], xs[3, :3] = torch.nan, 1e30, torch.tensor([-0.0, -0.9, 2.0**51 - 1])
+
+    def step(earlier, x):
+        return x.long(), (earlier, earlier.to(dtype), x.float(), x.double())
+
+    init = torch.zeros(count, dtype=torch.int64)
+    torch.testing.assert_close(
+        scan(step, init, xs, backend="native"), python_loop(step, init, xs), rtol=0, atol=0, equal_nan=True
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from blocksparse import explain
 from blocksparse._native import runtime
 from blocksparse._native.scan import fill_with_noise, skip_words, words_between
 from blocksparse._runtime import instruction_set
@@ -142,3 +143,28 @@ def test_skipping_and_counting_words(words):
 def test_an_error_on_a_thread_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         runtime.on_threads(4, lambda at: 1 / (at - 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1,), (7,), (3000,), (5, 64), (40, 3)])
+def test_samples_with_replacement_are_torchs_own(shape, dtype):
+    xs = torch.rand(100, *shape, dtype=dtype)
+    xs[..., :-1] *= torch.rand_like(xs[..., :-1]) < 0.7
+
+    def step(count, odds):
+        return count + 1, torch.multinomial(odds, 900, replacement=True)
+
+    assert "left to torch" not in str(explain(step, torch.zeros(()), xs, backend="native"))
+    found = []
+    for run in (python_loop, native):
+        torch.manual_seed(0)
+        found.append([run(step, torch.zeros(()), xs)[1], torch.get_rng_state()])
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0, torch.nan, torch.inf])
+def test_bad_odds_late_in_a_scan_raise_torchs_error(bad):
+    xs = torch.rand(50, 4)
+    xs[40] = bad
+    with pytest.raises(RuntimeError, match="invalid multinomial distribution"):
+        native(lambda count, odds: (count + 1, torch.multinomial(odds, 3, True)), torch.zeros(()), xs)

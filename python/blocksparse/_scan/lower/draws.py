@@ -18,7 +18,7 @@ from ..torch_private import Operator
 from .guards import require
 from .ops import lowering_of
 from .table import Context
-from .value import Value
+from .value import Value, running
 
 _FILLS = {
     "uniform_",
@@ -57,12 +57,27 @@ def _normal(context: Context, noise: Value, mean: Any, spread: Any = 1, **option
     return scaled
 
 
-def _choice(context: Context, noise: Value, odds: Value, *_: Any, **options: Any) -> Value:
-    """The first of some exponential clocks to ring."""
+def _require_odds(odds: Value) -> None:
     require((odds >= 0) * (odds < math.inf))
     require(odds.fold("max", [-1]) > 0)
+
+
+def _choice(context: Context, noise: Value, odds: Value, *_: Any, **options: Any) -> Value:
+    """The first of some exponential clocks to ring."""
+    _require_odds(odds)
     index: Value = lowering_of("argmax")(context, odds / noise, -1, True)
     return index
+
+
+def _choices(context: Context, noise: Value, odds: Value, *_: Any, **options: Any) -> Value:
+    """Where uniform numbers fall among the summed odds. Torch rounds that sum at each addition."""
+    _require_odds(odds)
+    sums = running(odds, "sum", -1, wide=False)
+    total = sums.narrow(-1, sums.shape[-1] - 1, 1)
+    require(total < math.inf)
+    edges = (sums / total).to("f64").labelled(torch.float64)
+    indices: Value = lowering_of("searchsorted")(context, edges, noise.labelled(torch.float64))
+    return indices
 
 
 def plan_draw(trace: Trace, call: OperatorCall) -> tuple[Draw, Finish | None] | None:
@@ -99,4 +114,6 @@ def plan_draw(trace: Trace, call: OperatorCall) -> tuple[Draw, Finish | None] | 
     if name == "multinomial" and call.args[1] == 1 and is_wide:
         like = torch.empty_like(tensors[0].example())
         return draw(aten.exponential_.default, like=tensors[0]._replace(strides=like.stride())), _choice
+    if name == "multinomial" and call.args[2:] == (True,) and is_wide and trace.device.type == "cpu":
+        return draw(aten.uniform_.default, like=result._replace(dtype=torch.float64)), _choices
     return None

@@ -60,8 +60,10 @@ def _costly_nodes(graph: Graph, live: set[int], varying: set[int]) -> set[int]:
             each in costly and readers[each] == 1 and graph.nodes[each].size == node.size
             for each in node.operands()
         )
-        if _is_call_out(node) or (
-            (inherits or work >= worth * node.size > 0) and not _is_extremum(graph, index)
+        if (
+            index in graph.costly
+            or _is_call_out(node)
+            or ((inherits or work >= worth * node.size > 0) and not _is_extremum(graph, index))
         ):
             costly.add(index)
     return costly

@@ -319,14 +319,14 @@ def iota(graph: Graph, length: int, kind: str = "i64") -> Value:
     return (running(Value.literal(graph, "i64", 1, (length,)), "sum", 0) - 1).to(kind)
 
 
-def running(value: Value, name: str, axis: int) -> Value:
-    """The fold of every prefix along `axis`."""
+def running(value: Value, name: str, axis: int, *, wide: bool = True) -> Value:
+    """The fold of every prefix along `axis`. If `wide` it runs in double precision, as torch's `cumsum` does."""
     if value.ndim == 0 or value.size == 0:
         return value
     last = value.movedim(axis, -1)
     order = [at for at in range(value.ndim) if at != axis % value.ndim] + [axis]
     place = tuple(dense_strides(value.shape)[at] for at in order)
-    return value.compute(Op.running(name), last.shape, [last], value.shape, place)
+    return value.compute(Op.running(name, wide), last.shape, [last], value.shape, place)
 
 
 def call_out(graph: Graph, index: int, operands: Sequence[Value], kind: str, shape: Sequence[int]) -> Value:

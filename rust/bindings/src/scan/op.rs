@@ -81,8 +81,8 @@ impl Op {
     }
 
     #[staticmethod]
-    fn running(function: &str) -> PyResult<Self> {
-        Self::from_value(json!({ "running": function }))
+    fn running(function: &str, wide: bool) -> PyResult<Self> {
+        Self::from_value(json!({ "running": { "fold": function, "wide": wide } }))
     }
 
     #[staticmethod]

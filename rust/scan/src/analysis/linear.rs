@@ -60,7 +60,7 @@ impl Sets {
 fn pairs(statement: &Statement, position: usize) -> Vec<Axis> {
     let mut axes =
         axes_of(&statement.domain, vec![&statement.place.strides, &statement.reads[position].access.strides]);
-    if let (Op::Running(_), Some(core)) = (statement.op, axes.last_mut()) {
+    if let (Op::Running { .. }, Some(core)) = (statement.op, axes.last_mut()) {
         let earlier =
             Axis { extent: core.extent, strides: smallvec![0, std::mem::take(&mut core.strides[1])] };
         axes.push(earlier);

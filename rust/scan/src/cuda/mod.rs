@@ -182,7 +182,7 @@ fn check(graph: &Graph) -> Result<(), Unsupported> {
     for statement in graph.nodes.iter().flat_map(|node| &node.statements) {
         let what = match statement.op {
             op if op.fuses() => continue,
-            Op::Cast | Op::Gather | Op::Scatter { .. } | Op::Running(_) => continue,
+            Op::Cast | Op::Gather | Op::Scatter { .. } | Op::Running { .. } => continue,
             Op::Lu => "LU factorisation",
             Op::Cholesky => "Cholesky factorisation",
             Op::LuSolve { .. } | Op::LowerSolve { .. } => "linear solver",

@@ -135,7 +135,7 @@ impl Pass {
         let mut axes = instruction.axes();
         let mut is_parallel = separating(&axes, 0);
         let core = (op.core_axes() == 1).then(|| (is_parallel.pop(), axes.pop())).and_then(|(_, core)| core);
-        if matches!(op, Op::Running(_)) && is_parallel.contains(&false) {
+        if matches!(op, Op::Running { .. }) && is_parallel.contains(&false) {
             return Err(Unsupported(
                 "the CUDA kernel has no running fold into overlapping memory".to_owned(),
             ));

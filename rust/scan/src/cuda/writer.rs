@@ -358,9 +358,8 @@ impl Writer {
         let mut along_core =
             |operand: usize| self.element(pass, operand, &format!(" + k * {}", core.strides[operand]));
         let (target, source) = (along_core(0), along_core(1));
-        if let Op::Running(fold) = op {
-            // As in torch, a running fold of float32 is kept in float64.
-            let wide = if dtype == DType::F32 { DType::F64 } else { dtype };
+        if let Op::Running { fold, wide } = op {
+            let wide = if wide && dtype == DType::F32 { DType::F64 } else { dtype };
             self.line(format!("{} s = {};", type_name(wide), literal(wide, fold.identity(wide))));
             self.open_loop("k", "0", &core.extent.to_string(), "1", 4);
             self.line(format!("s = {};", formula(fold.map(), wide, ["s", &source, ""])));

@@ -130,7 +130,7 @@ impl Statement {
         Some(match self.op {
             Op::Elementwise(Copy | Neg)
             | Op::Reduce { fold: Reduction::Sum, .. }
-            | Op::Running(Reduction::Sum) => vec![0],
+            | Op::Running { fold: Reduction::Sum, .. } => vec![0],
             Op::Elementwise(Add | Sub) => vec![0, 1],
             Op::Elementwise(Mul) | Op::Dot { .. } if !(varies(0) && varies(1)) => {
                 vec![usize::from(varies(1))]

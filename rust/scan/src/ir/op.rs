@@ -152,8 +152,8 @@ pub enum Op {
     Gather,
     /// Of `(source, index)`: puts `source` at `index` along the core axis of the place.
     Scatter { onto: bool },
-    /// The fold of every prefix along the core axis.
-    Running(Reduction),
+    /// The fold of every prefix along the core axis. If `wide`, a running value of `f32` is kept in `f64`.
+    Running { fold: Reduction, wide: bool },
     /// Of `a[i, j]`, core axes `i, j, plane`: plane 0 gets the factors, row 0 of plane 1 LAPACK's pivots.
     Lu,
     /// Of `(factors[i, j], pivots[i], b[i, k])`, core axes `i, j, k`: the solution `x[i, k]`.
@@ -176,7 +176,7 @@ impl Op {
         Some(match self {
             Self::CallOut(_) => return None,
             Self::Elementwise(map) => map.arity(),
-            Self::Reduce { .. } | Self::Cast | Self::Running(_) | Self::Lu | Self::Cholesky => 1,
+            Self::Reduce { .. } | Self::Cast | Self::Running { .. } | Self::Lu | Self::Cholesky => 1,
             Self::Dot { .. } | Self::Gather | Self::Scatter { .. } | Self::LowerSolve { .. } => 2,
             Self::LuSolve { .. } => 3,
         })
@@ -187,7 +187,7 @@ impl Op {
             Self::Elementwise(_) | Self::Reduce { .. } | Self::Dot { .. } | Self::Cast | Self::CallOut(_) => {
                 0
             }
-            Self::Gather | Self::Scatter { .. } | Self::Running(_) => 1,
+            Self::Gather | Self::Scatter { .. } | Self::Running { .. } => 1,
             Self::Cholesky => 2,
             Self::Lu | Self::LuSolve { .. } | Self::LowerSolve { .. } => 3,
         }

@@ -26,6 +26,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
 }
+# Torch has only the wide form of these.
 RUNNING: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.cumsum(-1),
     "prod": lambda x: x.cumprod(-1),

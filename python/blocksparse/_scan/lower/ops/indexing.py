@@ -139,6 +139,7 @@ def searchsorted(context: Context, edges: Value, keys: Value | float, **options:
         edge = take(edges, -1, middle.map("min", count - 1))
         goes_left = keys < edge if is_right else keys <= edge
         start, end = where(goes_left, start, (middle + 1).map("min", end)), where(goes_left, middle, end)
+    context.graph.costly.add(start.node)
     return start.reshape(context.shape)
 
 

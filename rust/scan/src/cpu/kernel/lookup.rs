@@ -1,5 +1,6 @@
 //! Operations that move or convert elements: casts, gathers, scatters and running folds.
 
+use super::convert::Convert;
 use super::memory::Span;
 use super::scalar::{BAD_INDEX, Element, with_element};
 use super::{Instruction, Memory};
@@ -36,28 +37,8 @@ pub struct Lookup {
 
 /// A loop with fewer turns costs more to enter than to run.
 const SHORT: usize = 8;
-
-trait Convert<To> {
-    fn convert(self) -> To;
-}
-
-macro_rules! convert {
-    ($($from:ty => $to:ty),* ; $conversion:expr) => {$(
-        impl Convert<$to> for $from {
-            fn convert(self) -> $to {
-                $conversion(self) as $to
-            }
-        }
-    )*};
-}
-convert!(f32 => f32, f32 => f64, f64 => f32, f64 => f64, i64 => f32, i64 => f64, i64 => i64; std::convert::identity);
-convert!(f32 => i64, f64 => i64; truncate);
-
-/// What is out of range is left to the processor in torch: x86 gives the least integer, and Arm saturates.
-fn truncate(value: impl Into<f64>) -> i64 {
-    let value: f64 = value.into();
-    if value.abs() < -(i64::MIN as f64) || !cfg!(target_arch = "x86_64") { value as i64 } else { i64::MIN }
-}
+/// And one with so many repays the choice of wider vectors.
+const LONG: usize = 32;
 
 impl Loop {
     fn of(axis: Option<&Axis>) -> Self {
@@ -133,6 +114,25 @@ impl Plane {
         Some(())
     }
 
+    /// A dense run of indices into one dense table, as in a bisection or a permutation.
+    #[inline(never)]
+    fn index_one_table<T: Copy>(
+        self,
+        target: &mut [T],
+        source: &[T],
+        indices: &[i64],
+        starts: Offsets,
+        combine: impl Fn(T, T) -> T,
+    ) -> Option<()> {
+        for [to, from, at] in self.middle.points(starts).map(|starts| starts.map(|start| start as usize)) {
+            let table = &source[from..][..self.core.extent];
+            for (old, &index) in target[to..][..self.inner.extent].iter_mut().zip(&indices[at..]) {
+                *old = combine(*table.get(usize::try_from(index).ok()?)?, *old);
+            }
+        }
+        Some(())
+    }
+
     #[inline(never)]
     fn index_for_each_loop<const RUN: usize, T: Copy>(
         self,
@@ -155,8 +155,13 @@ impl Plane {
         source: &[From],
         starts: Offsets,
     ) {
-        for starts in self.middle.points(starts) {
-            self.inner.transfer::<0, From, To>(target, source, starts, |new, _| new.convert());
+        let Loop { extent, strides } = self.inner;
+        for starts @ [to, from, _] in self.middle.points(starts) {
+            if strides[..2] == [1, 1] && extent >= LONG {
+                From::convert_run(&mut target[to as usize..][..extent], &source[from as usize..][..extent]);
+            } else {
+                self.inner.transfer::<0, From, To>(target, source, starts, |new, _| new.convert());
+            }
         }
     }
 }
@@ -179,7 +184,7 @@ impl Lookup {
         let mut axes = instruction.axes();
         let core = Loop::of(axes.pop_if(|_| op.core_axes() == 1).as_ref());
         let mut outer = ordered(op, axes);
-        let inner = if let Op::Running(_) = op { core } else { Loop::of(outer.pop().as_ref()) };
+        let inner = if let Op::Running { .. } = op { core } else { Loop::of(outer.pop().as_ref()) };
         let strides = if op == Op::Gather { [0, core.strides[1], 0] } else { [core.strides[0], 0, 0] };
         let plane = Plane { middle: Loop::of(outer.pop().as_ref()), inner, core: Loop { strides, ..core } };
         let dtypes = [0, 1].map(|operand| instruction.operands[operand].dtype);
@@ -189,9 +194,8 @@ impl Lookup {
     pub fn run(&self, memory: &mut Memory, slot: usize) -> Result<()> {
         with_element!(self.dtypes[0], To => match self.op {
             Op::Cast => with_element!(self.dtypes[1], From => self.cast::<From, To>(memory, slot)),
-            // torch keeps the running value of floats in double precision.
-            Op::Running(fold) if self.dtypes[0] == DType::F32 => self.running::<f32, f64>(fold, DType::F64, memory, slot),
-            Op::Running(fold) => self.running::<To, To>(fold, self.dtypes[0], memory, slot),
+            Op::Running { fold, wide: true } if self.dtypes[0] == DType::F32 => self.running::<f32, f64>(fold, DType::F64, memory, slot),
+            Op::Running { fold, .. } => self.running::<To, To>(fold, self.dtypes[0], memory, slot),
             Op::Scatter { onto: true } => self.indexed::<To>(memory, slot, |new, old| To::fold(Reduction::Sum, new, old)),
             _ => self.indexed::<To>(memory, slot, |new, _| new),
         })
@@ -245,6 +249,7 @@ impl Lookup {
         let (source, indices) = (readable.get::<T>(&self.spans[1]), readable.get::<i64>(&self.spans[2]));
         let inner = self.plane.inner;
         let run = match inner.extent {
+            _ if inner.strides == [1, 0, 1] && self.plane.core.strides == [0, 1, 0] => Plane::index_one_table,
             _ if inner.strides[2] != 0 => Plane::index_for_each_element,
             2 if inner.is_run() => Plane::index_for_each_loop::<2, T>,
             3 if inner.is_run() => Plane::index_for_each_loop::<3, T>,

@@ -1,6 +1,7 @@
 //! The code that runs instructions.
 
 mod call_out;
+mod convert;
 mod interpret;
 pub mod lane;
 mod lookup;
