@@ -24,13 +24,16 @@ pub struct Lent<T: Any + Send> {
 }
 
 impl<T: Any + Send> Lent<T> {
-    /// An idle buffer that was lent for as many `bytes`, or else a new one.
+    /// The smallest idle buffer that was lent for `bytes` or more, or else a new one. So a forward and a backward
+    /// pass share theirs.
     pub fn new(bytes: usize, make: impl FnOnce() -> T) -> Self {
         let found = (bytes >= LEAST_BYTES).then(|| IDLE.try_lock().ok()).flatten().and_then(|mut idle| {
-            let position = idle.iter().rposition(|(size, buffer)| *size == bytes && buffer.is::<T>())?;
-            idle.remove(position)?.1.downcast().ok()
+            let suitable = (0..idle.len()).rev().filter(|&at| idle[at].0 >= bytes && idle[at].1.is::<T>());
+            let (size, buffer) = suitable.min_by_key(|&at| idle[at].0).and_then(|at| idle.remove(at))?;
+            Some((size, buffer.downcast().ok()?))
         });
-        Self { bytes, buffer: Some(found.unwrap_or_else(|| Box::new(make()))) }
+        let (bytes, buffer) = found.unwrap_or_else(|| (bytes, Box::new(make())));
+        Self { bytes, buffer: Some(buffer) }
     }
 }
 
@@ -38,7 +41,9 @@ pub type Arena = Lent<AlignedVec<u8>>;
 
 impl Arena {
     pub fn of(bytes: usize) -> Self {
-        Self::new(bytes, || AlignedVec::zeroed(bytes))
+        let mut arena = Self::new(bytes, || AlignedVec::zeroed(bytes));
+        arena.reuse(bytes);
+        arena
     }
 }
 
