@@ -9,6 +9,8 @@ import random
 import sys
 import warnings
 from collections import deque
+from functools import partial
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -16,9 +18,19 @@ from torch.nn import functional as F
 from blocksparse import FallbackWarning, UnsupportedError, scan, while_loop
 from blocksparse._native.runtime import instruction_sets
 from blocksparse._runtime import instruction_set
+from blocksparse._scan.backends import pool
 from blocksparse.nn import Scan
 
-from .compare import assert_equals_loop, assert_same, gradients, python_loop, tensors
+from .compare import (
+    assert_equals_loop,
+    assert_leaves_the_same,
+    assert_same,
+    gradients,
+    native,
+    python_loop,
+    tensors,
+)
+from .zoo.model import Model
 
 EXTENTS = [1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 33, 40, 70]
 MOST_ELEMENTS = 12_000
@@ -215,6 +227,11 @@ DRAWS = [
     lambda a: a + torch.distributions.Gamma(a.sigmoid() + 1, 5.0).rsample(),
     lambda a: a.flatten()[torch.multinomial(a.flatten().softmax(0), 1)] * a.tanh(),
 ]  # fmt: skip
+SAMPLES = [
+    lambda a: F.dropout(a, 0.5), lambda a: a * torch.rand_like(a), lambda a: a + 0.1 * torch.randn_like(a),
+    lambda a: a + 0.1 * torch.empty_like(a).exponential_(2),
+    lambda a: a.flatten()[torch.multinomial(a.flatten().softmax(0), a.numel(), True)].view(a.shape),
+]  # fmt: skip
 
 
 class EffectfulStep(RandomStep, torch.nn.Module):
@@ -354,6 +371,48 @@ class ErringStep(EffectfulStep):
         self.emit(lambda a, b: a * b.matrix_exp()[0, 1], self.pick(), self.weight((2, 2)))
 
 
+class SampledStep(RandomStep):
+    """Draws in several ways, and has complex inputs and outputs. Its first carry is a total of the second."""
+
+    def __init__(self, seed):
+        super().__init__(seed, (torch.float64,))
+        # For each complex leaf, the part that the instructions read.
+        self.parts = [self.random.choice([None, "real", "imag"]) for _ in self.init + self.xs]
+        leaves = [
+            leaf
+            if part is None
+            else torch.complex(leaf, leaf.flip(-1)).detach().requires_grad_(leaf.requires_grad)
+            for leaf, part in zip(self.init + self.xs, self.parts, strict=True)
+        ]
+        self.init, self.xs = leaves[: len(self.init)], leaves[len(self.init) :]
+
+    def moves(self):
+        return [*super().moves() * 2, lambda: self.emit(self.random.choice(SAMPLES), self.pick())]
+
+    def __call__(self, carry, x):
+        real = [getattr(leaf, part or "real") for leaf, part in zip(carry[1:] + x, self.parts, strict=True)]
+        new, y = super().__call__(real[: len(self.init)], real[len(self.init) :])
+        pairs = zip(new, carry[1:], strict=True)
+        new = [leaf + 0.5j * old if old.is_complex() else leaf for leaf, old in pairs]
+        return [0.5 * carry[0] + new[0], *new], [*y, *(leaf * (1 - 2j) for leaf in y[:1]), new[-1]]
+
+
+def check_samples(seed):
+    """Every sequence counts as long, and half of the scans start with a number, so that they run in parts."""
+    rng = random.Random(seed)
+    options = {"reverse": rng.random() < 0.3, "out_dim": rng.choice([0, 0, -1])}
+    starts_as_number, checkpoint = rng.random() < 0.5, rng.choice([None, None, 3])
+
+    def make():
+        step = SampledStep(seed)
+        total = 0.0 if starts_as_number else torch.zeros_like(step.init[0])
+        return Model(step, [total, *step.init], step.xs, tuple(step.weights))
+
+    with mock.patch.object(pool, "LEAST_BYTES", 64):
+        run = partial(native, checkpoint=checkpoint)
+        assert_leaves_the_same(make, run, 1e-7, steps=make().step.length, **options)
+
+
 def check_errors(seed):
     check_effects(seed, ErringStep)
 
@@ -423,7 +482,7 @@ if __name__ == "__main__":
     os.environ["BLOCKSPARSE_STRICT"] = "1"
     (first_seed, count), mismatches = map(int, sys.argv[1:]), 0
     for each, function in itertools.product(
-        range(first_seed, first_seed + count), (check, check_effects, check_errors)
+        range(first_seed, first_seed + count), (check, check_effects, check_errors, check_samples)
     ):
         try:
             function(each)

@@ -1,6 +1,6 @@
 import pytest
 
-from .random_steps import check, check_effects, check_errors
+from .random_steps import check, check_effects, check_errors, check_samples
 
 
 @pytest.mark.parametrize("seed", [*range(300), 3057, 3324])
@@ -16,3 +16,8 @@ def test_random_step_with_effects_leaves_what_the_loop_leaves(seed):
 @pytest.mark.parametrize("seed", [*range(40), 1797, 1835, 1956])
 def test_random_step_that_catches_errors(seed):
     check_errors(seed)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_step_with_samples_and_complex_sequences(seed):
+    check_samples(seed)
