@@ -89,7 +89,7 @@ def plan_draw(trace: Trace, call: OperatorCall) -> tuple[Draw, Finish | None] | 
     written = facts_of(call.operator).written
     if result is None or written not in ((), ((0, "self"),)):
         return None
-    plain = tuple(each for each in call.args if not isinstance(each, (Slot, tuple)))
+    plain = tuple(each for each in call.args if type(each) not in (Slot, tuple))
     tensors = [trace.type(each) for each in call.args if isinstance(each, Slot)]
     is_wide = all(each.dtype in (torch.float32, torch.float64) for each in tensors)
 
