@@ -1,10 +1,12 @@
 """Noise that Rust makes, or torch on several threads: the loop's numbers bit for bit, and its generator afterwards."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from blocksparse import explain
+from blocksparse import explain, scan
 from blocksparse._native import runtime
 from blocksparse._native.scan import fill_with_noise, skip_words, words_between
 from blocksparse._runtime import instruction_set
@@ -147,7 +149,8 @@ def test_an_error_on_a_thread_reaches_the_caller():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(1,), (7,), (3000,), (5, 64), (40, 3)])
-def test_samples_with_replacement_are_torchs_own(shape, dtype):
+@pytest.mark.parametrize("backend", ["native", "parallel"])
+def test_samples_with_replacement_are_torchs_own(shape, dtype, backend):
     xs = torch.rand(100, *shape, dtype=dtype)
     xs[..., :-1] *= torch.rand_like(xs[..., :-1]) < 0.7
 
@@ -156,7 +159,7 @@ def test_samples_with_replacement_are_torchs_own(shape, dtype):
 
     assert "left to torch" not in str(explain(step, torch.zeros(()), xs, backend="native"))
     found = []
-    for run in (python_loop, native):
+    for run in (python_loop, partial(scan, backend=backend)):
         torch.manual_seed(0)
         found.append([run(step, torch.zeros(()), xs)[1], torch.get_rng_state()])
     assert all(map(torch.equal, *found))
@@ -168,3 +171,20 @@ def test_bad_odds_late_in_a_scan_raise_torchs_error(bad):
     xs[40] = bad
     with pytest.raises(RuntimeError, match="invalid multinomial distribution"):
         native(lambda count, odds: (count + 1, torch.multinomial(odds, 3, True)), torch.zeros(()), xs)
+
+
+@pytest.mark.parametrize(
+    ("fill", "arguments"),
+    [
+        ("bernoulli_", (0.2,)),
+        ("cauchy_", (0.5, 2.0)),
+        ("exponential_", (3.0,)),
+        ("geometric_", (0.2,)),
+        ("log_normal_", (0.5, 0.3)),
+        ("normal_", (1.0, 2.0)),
+        ("random_", (-3, 9)),
+        ("uniform_", (-1.0, 2.0)),
+    ],
+)
+def test_every_fill_keeps_its_arguments(fill, arguments):
+    assert_draws_as_the_loop(lambda: getattr(torch.empty(4), fill)(*arguments), 50)

@@ -113,3 +113,20 @@ def test_time_as_the_innermost_axis(options, dtype):
     )
     init = torch.zeros_like(xs[..., 0])
     assert_equals_loop(lambda h, x: (rate * h + x,) * 2, init, xs, [rate], dim=2, out_dim=2, **options)
+
+
+def test_an_input_that_only_unused_outputs_read_gets_no_gradient():
+    def step(h, x):
+        h = x[0] if h is None else (h + x[0]).tanh()
+        return h, h * x[1]
+
+    used, unused, earlier = leaf(20, 8), torch.zeros(20, 8, requires_grad=True), leaf(20, 8)
+    ys = native(gated(0.5), 0.0, (0 * earlier).sqrt())[1]
+    for other in unused.sqrt(), ys:
+        native(step, None, (used, other))[0].sum().backward()
+    assert used.grad.any()
+    assert (unused.grad, earlier.grad) == (None, None)
+
+
+def test_an_input_that_only_the_first_step_reads():
+    assert_equals_loop(lambda h, x: (x if h is None else h.sin(),) * 2, None, leaf(20, 8))

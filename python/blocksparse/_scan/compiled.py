@@ -198,9 +198,9 @@ class CompiledStep:
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
         self.has_complex = any(each.dtype.is_complex for each in trace.types)
         inputs = trace.carries + trace.xs + trace.captured
-        # The real planes of the complex ys, and of the complex inputs.
-        self.complex_ys, self.complex_inputs = (
-            frozenset(at - 1 for at, (_, is_imaginary) in enumerate(step.planes(slots)) if is_imaginary)
+        # Among the planes of the ys, and among those of the inputs. Each follows its real plane.
+        self.imaginary_ys, self.imaginary_inputs = (
+            frozenset(at for at, (_, is_imaginary) in enumerate(step.planes(slots)) if is_imaginary)
             for slots in (trace.outputs[len(trace.carries) :], inputs)
         )
         self.memory = MemoryPlan()

@@ -24,8 +24,8 @@ class PlainLoop:
         # What is left of `xs` before each of the first steps.
         self.xs_from = [problem.xs]
 
-    def next_slice(self) -> Leaves:
-        """For the first steps, which are taken one by one."""
+    def peel_slice(self) -> Leaves:
+        """For the first steps, which are taken one by one. It adds what is left to `xs_from`."""
         taken = len(self.ys)
         pairs = [peeled(leaf, self.problem.reverse) for leaf in self.xs_from[taken]]
         self.xs_from[taken + 1 :] = [[others for _, others in pairs]]

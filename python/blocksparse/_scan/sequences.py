@@ -27,24 +27,37 @@ def _suit_pool(parts: Sequence[Tensor]) -> bool:
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, axis: int, *parts: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.axis, ctx.sizes = axis, [each.shape[axis] for each in parts]
         shape = list(parts[0].shape)
         shape[axis] = sum(ctx.sizes)
         return torch.cat(parts, axis, out=pool.empty(tuple(shape), parts[0].dtype))
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *cotangent.split(ctx.sizes, ctx.axis)  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        parts = (
+            [None] * len(ctx.sizes) if cotangent is None else cotangent.split_with_sizes(ctx.sizes, ctx.axis)
+        )
+        return None, *parts
 
 
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sequence: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.sizes = sizes
         return sequence.split_with_sizes(sizes)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, None]:
-        return concatenated(cotangents, 0), None
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, None]:
+        """No gradient is not one of zeros, which an infinite derivative would turn into NaN."""
+        if (like := next((each for each in cotangents if each is not None), None)) is None:
+            return None, None
+        parts = [
+            like.new_zeros(()).expand(size, *like.shape[1:]) if each is None else each
+            for each, size in zip(cotangents, ctx.sizes, strict=True)
+        ]
+        return concatenated(parts, 0), None
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:

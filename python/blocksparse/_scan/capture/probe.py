@@ -131,7 +131,7 @@ class Probe:
 
     def next_step(self) -> Recording:
         loop = self.loop
-        recording = self.watch(loop.problem.step, (loop.carry, loop.next_slice(), loop.problem.args))
+        recording = self.watch(loop.problem.step, (loop.carry, loop.peel_slice(), loop.problem.args))
         loop.accept(recording.new_carry, recording.y)
         return recording
 

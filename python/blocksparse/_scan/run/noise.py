@@ -104,34 +104,40 @@ class _Noise:
             and _is_same_in_bulk(*calls.pop(), layouts)
         )
 
-    def in_torch(self) -> Leaves:
-        draws, numbers, is_one_draw = self.draws, sum(self.sizes), self._is_one_draw()
-        if is_one_draw:
-            targets = [self._memory(numbers, draws[0].type.dtype)]
-            noise = list(map(_stacked, draws, targets[0].split_with_sizes(self.sizes, 1)))
-        else:
-            noise = targets = [
-                _stacked(each, self._memory(each.type.span, each.type.dtype)) for each in draws
-            ]
-        operators = [private.direct_call(each.operator) for each in draws]
+    def _in_bulk(self) -> tuple[Leaves, twister.Filler]:
+        first, whole = self.draws[0], self._memory(sum(self.sizes), self.draws[0].type.dtype)
 
-        def fill(steps: slice, generator: torch.Generator | None = None) -> None:
-            calls = list(zip(operators, self.args, self.generators, strict=True))
-            for step in zip(
-                *([each[steps]] if is_one_draw else each[steps].unbind() for each in targets), strict=True
-            ):
-                for tensor, (operator, args, own) in zip(step, calls, strict=False):
+        def fill(steps: slice, generator: torch.Generator | None) -> None:
+            private.direct_call(first.operator)(whole[steps], *self.args[0], generator=generator or self.only)
+
+        return list(map(_stacked, self.draws, whole.split_with_sizes(self.sizes, 1))), fill
+
+    def _step_by_step(self) -> tuple[Leaves, twister.Filler]:
+        noise = [_stacked(each, self._memory(each.type.span, each.type.dtype)) for each in self.draws]
+        operators = [private.direct_call(each.operator) for each in self.draws]
+        calls = list(zip(operators, self.args, self.generators, strict=True))
+
+        def fill(steps: slice, generator: torch.Generator | None) -> None:
+            for step in zip(*(each[steps].unbind() for each in noise), strict=True):
+                for tensor, (operator, args, own) in zip(step, calls, strict=True):
                     operator(tensor, *args, generator=generator or own)
 
+        return noise, fill
+
+    def in_torch(self) -> Leaves:
+        numbers = sum(self.sizes)
         threads = min(torch.get_num_threads(), self.steps - 1, numbers * self.steps // _NUMBERS_FOR_A_THREAD)
-        if not is_one_draw:
-            threads = min(threads, numbers // len(draws) // _NUMBERS_BESIDE_A_CALL)
+        if self._is_one_draw():
+            noise, fill = self._in_bulk()
+        else:
+            noise, fill = self._step_by_step()
+            threads = min(threads, numbers // len(self.draws) // _NUMBERS_BESIDE_A_CALL)
         if (
             self.only is None
             or threads < 2
             or not twister.fill_on_threads(self.only, fill, self.steps, numbers, threads)
         ):
-            fill(slice(None))
+            fill(slice(None), None)
         return noise
 
 

@@ -61,7 +61,7 @@ class Passes:
 
     @property
     def axes_of_leaves(self) -> list[int]:
-        return [axis for at, axis in enumerate(self.stack_axes) if at - 1 not in self.step.complex_ys]
+        return [axis for at, axis in enumerate(self.stack_axes) if at not in self.step.imaginary_ys]
 
     def with_length(self, length: int) -> "Passes":
         return self if length == self.length else replace(self, length=length)
@@ -111,10 +111,11 @@ class Passes:
                 snapshots.append(self._new_stack(port, -(-length // every)))
         for port in program.slices:
             slices.append([_as((inputs.xs if port.role is Role.X else inputs.noise)[port.number], port)])
-        pairs = self.step.complex_ys if self.fills_complex else ()
+        # The planes that have no tensor of their own.
+        joined = self.step.imaginary_ys if self.fills_complex else ()
         for at, port in enumerate(program.stacks):
-            if at - 1 not in pairs:
-                stacks.append(self._new_stack(port, length, axes[at], at in pairs))
+            if at not in joined:
+                stacks.append(self._new_stack(port, length, axes[at], is_complex=at + 1 in joined))
         launch = Launch(
             length=length,
             carries=carries,
@@ -137,10 +138,10 @@ class Passes:
                 raise Fault(cause, program.sums[at].number)
         if ran < length:
             # Only scans that go forward stop.
-            own = [axis for at, axis in enumerate(axes) if at - 1 not in pairs]
+            own = [axis for at, axis in enumerate(axes) if at not in joined]
             stacks = [stack.narrow(axis, 0, ran).clone() for stack, axis in zip(stacks, own, strict=True)]
             snapshots = [each[: -(-ran // (every or 1))] for each in snapshots]
-        results, planes = finals[:given] + stacks[: ys - len(pairs)], split(stacks) if pairs else stacks
+        results, planes = finals[:given] + stacks[: ys - len(joined)], split(stacks) if joined else stacks
         if self.step.converts_results:
             results = list(map(Tensor.to, finals[:given] + planes[:ys], self.step.dtypes))
         return results, Kept(dict(enumerate(planes[:ys])), planes[ys:], snapshots[:given]), ran
@@ -164,12 +165,11 @@ class Passes:
         first = _as(inputs.carries[at].unsqueeze(0), port)
         return [sequence[1:], first] if self.reverse else [first, sequence[:-1]]
 
-    def _paired_gradients(self, phases: Sequence[Phase]) -> frozenset[int]:
-        """The real planes of the complex inputs for which no phase writes one plane without the other."""
+    def _joined_gradients(self, phases: Sequence[Phase]) -> set[int]:
+        """The imaginary planes of `xs` whose gradient is written, and in the same phases as that of the real plane."""
         written = [{port.number for port in phase.program.stacks} for phase in phases]
-        return frozenset(
-            at for at in self.step.complex_inputs if all((at in each) == (at + 1 in each) for each in written)
-        )
+        imaginary = self.step.imaginary_inputs & set().union(*written)
+        return {at for at in imaginary if all((at - 1 in each) == (at in each) for each in written)}
 
     def backward(
         self, phases: Sequence[Phase], inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]
@@ -178,15 +178,14 @@ class Passes:
         carried = {at: each for at, each in enumerate(cotangents[: len(inputs.carries)]) if each is not None}
         gradients: dict[int, Tensor] = {}
         every, length, done = self.replay_steps, self.length, 0
-        pairs = self._paired_gradients(phases) if self.fills_complex else ()
-        filled_with_others = set()
+        joined = self._joined_gradients(phases) if self.fills_complex else ()
         for program, steps, _, reached in phases:
             end = length if steps is None else done + steps
             for port in program.stacks:
-                if port.number - 1 in pairs:
-                    filled_with_others.add(port.number)
-                elif port.number not in gradients:
-                    gradients[port.number] = self._new_stack(port, length, 0, port.number in pairs)
+                if port.number not in gradients and port.number not in joined:
+                    gradients[port.number] = self._new_stack(
+                        port, length, is_complex=port.number + 1 in joined
+                    )
                     # Other phases may not reach this input.
                     if (done, end) != (0, length):
                         gradients[port.number].zero_()
@@ -205,7 +204,7 @@ class Passes:
                 constants=self._constants(program, inputs.captured),
                 finals=finals,
                 snapshots=[],
-                stacks=[gradients[port.number] for port in program.stacks if port.number in gradients],
+                stacks=[gradients[port.number] for port in program.stacks if port.number not in joined],
                 stack_axes=(),
                 sums=sums,
                 call_out=self._call_out(program),
@@ -223,4 +222,4 @@ class Passes:
             if done == length:
                 break
         gradients |= carried
-        return [gradients.get(at) for at in range(sum(map(len, inputs[:3]))) if at not in filled_with_others]
+        return [gradients.get(at) for at in range(sum(map(len, inputs[:3]))) if at not in joined]

@@ -25,11 +25,12 @@ def split(tensors: Leaves) -> Leaves:
 
 def joined(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor]) -> Leaves:
     """Two planes may be one complex tensor already."""
-    rest = iter(planes)
-    return [
-        torch.complex(first, next(rest)) if trace.type(slot).dtype.is_complex != first.is_complex() else first
-        for slot, first in zip(slots, rest, strict=False)
-    ]
+    rest, tensors = iter(planes), []
+    for slot in slots:
+        first = next(rest)
+        is_half = trace.type(slot).dtype.is_complex and not first.is_complex()
+        tensors.append(torch.complex(first, next(rest)) if is_half else first)
+    return tensors
 
 
 def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Tensor | None]) -> Gradients:
@@ -42,7 +43,8 @@ def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Ten
 def joined_gradients(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor | None]) -> Gradients:
     """`joined`, where one missing plane of two is zeros."""
     rest, gradients = iter(planes), []
-    for slot, first in zip(slots, rest, strict=False):
+    for slot in slots:
+        first = next(rest)
         if trace.type(slot).dtype.is_complex and (first is None or not first.is_complex()):
             if (second := next(rest)) is not None:
                 first = torch.complex(torch.zeros_like(second) if first is None else first, second)

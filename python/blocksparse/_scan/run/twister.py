@@ -18,6 +18,8 @@ from ..._runtime import as_array
 
 # The name of a fill and its arguments.
 Fill = tuple[str, tuple[Any, ...]]
+# Has torch make the draws of some steps, from this generator if one is given.
+Filler = Callable[[slice, Generator | None], None]
 
 # The fills that Rust has, each with the default of its first argument.
 _DEFAULTS = {"uniform_": 0, "bernoulli_": 0.5, "exponential_": 1}
@@ -69,10 +71,8 @@ def is_native(fill: Fill, dtype: torch.dtype) -> bool:
     return name in _DEFAULTS and dtype in (torch.float32, torch.float64) and _equals_torchs(name, dtype)
 
 
-def fill_on_threads(
-    generator: Generator, fill: Callable[[slice, Generator], None], steps: int, numbers: int, threads: int
-) -> bool:
-    """`fill` has torch make the draws of some steps, of so many `numbers` each.
+def fill_on_threads(generator: Generator, fill: Filler, steps: int, numbers: int, threads: int) -> bool:
+    """For steps that draw so many `numbers` each.
 
     The first step shows how far each moves the generator, and every thread starts that far ahead. That holds if each
     thread ends where the next began.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import Fault
 from ..products import contract
-from .functions import ELEMENTWISE, FOLD_NAMES, RUNNING, fold, matrix_operation
+from .functions import ELEMENTWISE, FOLD_NAMES, fold, matrix_operation, running
 from .nodes import Access, Node, Statement, schedule
 
 # A node's elements in row-major order behind an axis for the steps, which has size 1 if they do not vary; or the number
@@ -137,7 +137,7 @@ class Evaluator:
         if op == "dot":
             return contract(first, views[1], folded)
         if op == "running":
-            return RUNNING[function](first)
+            return running(statement, first)
         if op == "gather":
             return first.gather(-1, self._checked(views[1][..., :1], statement.domain[-1]))
         if op in ("cast", "scatter"):

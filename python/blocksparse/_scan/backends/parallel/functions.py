@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...._runtime import as_array
 from .nodes import Statement
 
 _SAME_NAME = (
@@ -26,14 +27,20 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
 }
-# Torch has only the wide form of these.
-RUNNING: dict[str, Callable[[Tensor], Tensor]] = {
+_RUNNING: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.cumsum(-1),
     "prod": lambda x: x.cumprod(-1),
     "max": lambda x: x.cummax(-1).values,
     "min": lambda x: x.cummin(-1).values,
 }
 FOLD_NAMES = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
+
+
+def running(statement: Statement, x: Tensor) -> Tensor:
+    if statement.options["wide"]:
+        return _RUNNING[statement.function](x)
+    # Only a sum on the CPU is lowered so. NumPy rounds after each addition, and torch does not.
+    return torch.from_numpy(as_array(x).cumsum(-1))
 
 
 def fold(function: str, x: Tensor, axes: list[int]) -> Tensor:

@@ -76,11 +76,12 @@ impl Twister {
     /// How many words were drawn to reach `later`, if about `most` will do.
     pub fn distance_to(&self, later: &Self, most: usize) -> Option<usize> {
         let mut moving = self.clone();
-        let mut holds = |blocks: usize| {
-            moving.skip(blocks.min(1) * BLOCK);
-            moving.block == later.block
-        };
-        let blocks = (0..=most / BLOCK + 1).find(|&blocks| holds(blocks))?;
-        (blocks * BLOCK + later.used).checked_sub(self.used)
+        for blocks in 0..=most / BLOCK + 1 {
+            if moving.block == later.block {
+                return (blocks * BLOCK + later.used).checked_sub(self.used);
+            }
+            dispatch!(simd => moving.renew(simd));
+        }
+        None
     }
 }
