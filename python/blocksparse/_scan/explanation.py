@@ -59,6 +59,7 @@ def _describe(bound: "Bound", problem: Problem, is_kept: bool) -> Explanation:
         outputs = frozenset(index for index, flag in enumerate(step.is_differentiable) if flag)
         programs[f"backward ({kept}):"] = step.backward(outputs)[-1].program, memory.replay_steps or 1
     names = [str(call.operator) for call in step.trace.calls]
+    names += ["the backward of an operator on weights"] * len(names)
     lines = [
         f"{heading}\n{indent(engine.describe(program, segment, names), '  ')}"
         for heading, (program, segment) in programs.items()

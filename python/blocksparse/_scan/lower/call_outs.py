@@ -30,6 +30,9 @@ class CallOut(NamedTuple):
     # What it returns, then whatever else it writes to.
     results: list[Slot]
     kind: str
+    # For the whole backward of an autograd node: its calls, and how many of the first operands are its cotangents.
+    calls: range = range(0)
+    cotangents: int = 0
 
 
 def multiplications(trace: Trace, call: OperatorCall) -> int:
@@ -89,7 +92,12 @@ def lower_call_out(
     operands = [_operand(contents.read(slot), trace.type(slot)) for slot in described.operands]
     types = list(map(trace.type, described.results))
     packed = call_out(
-        graph, position, [*operands, *after], described.kind, [max(sum(map(real_size, types)), 1)]
+        graph,
+        position,
+        [*operands, *after],
+        described.kind,
+        [max(sum(map(real_size, types)), 1)],
+        described.cotangents,
     )
     results: list[Value | Complex] = []
     start = 0

@@ -74,7 +74,7 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
     if checkpoint is not None:
         return MemoryPlan(checkpoint, step.drawn)
     graph = step.graph
-    varying = graph.descendants([*step.carries, *step.xs, *step.noise, step.turn])
+    varying = step.varying_nodes()
     live = graph.ancestors([*backward.results, *step.next_carries, *step.ys])
     forward = {index for index in varying if index < step.forward_nodes}
     costly = _costly_nodes(graph, live, varying) & forward

@@ -19,6 +19,7 @@ from .draws import Draw, plan_draw
 from .dtypes import convert, kind_of, narrowed
 from .graph import Graph
 from .guards import guard
+from .of_weights import describe_backward
 from .value import Value
 
 # A tensor, and which of its planes.
@@ -72,6 +73,8 @@ class LoweredStep(Lowering):
         self.constants = self._add_inputs(trace.captured, in_memory_order=True)
         self.constants += [*self._add_inputs(trace.fresh), numbers.node]
         self.call_outs: dict[int, CallOut] = {}
+        # Those that stand for a whole backward. They are numbered after the calls.
+        self.backward_call_outs: dict[int, CallOut] = {}
         # By node: the position of the call that it checks.
         self.failures: dict[int, int] = {}
         # By the position of a call: the nodes that it added.
@@ -193,6 +196,30 @@ class LoweredStep(Lowering):
             self._backwards[key] = self._lower_backward(key)
         return self._backwards[key]
 
+    def varying_nodes(self) -> set[int]:
+        return self.graph.descendants([*self.carries, *self.xs, *self.noise, self.turn])
+
+    def _as_one_call_out(self, node: NodeCall) -> Results | None:
+        trace, varying = self.trace, self.varying_nodes()
+
+        def varies(slot: Slot) -> bool:
+            return any(plane.node in varying for plane in planes_of(self.contents.read(slot)))
+
+        if (described := describe_backward(trace, self.graph, node, varies)) is None:
+            return None
+        number = len(trace.calls) + node.calls.start
+        self.backward_call_outs[number] = described
+        _, values = lower_call_out(trace, self.contents, self.graph, number, described, [])
+        return dict(zip(described.results, values, strict=True))
+
+    def _lower_node(self, node: NodeCall) -> Results:
+        """The gradients of an autograd node whose placeholders are bound."""
+        checks = len(self.graph.failures)
+        self.lower(node.calls)
+        needs_torch = not self.call_outs.keys().isdisjoint(node.calls)
+        whole = self._as_one_call_out(node) if needs_torch and len(self.graph.failures) == checks else None
+        return whole or {result: self.contents.read(result) for result, _ in node.gradients}
+
     def _lower_backward(self, with_cotangent: frozenset[int]) -> Gradients:
         trace, graph = self.trace, self.graph
         totals: dict[Plane, Value] = {}
@@ -217,10 +244,10 @@ class LoweredStep(Lowering):
                     for plane in self.planes([slot])
                 ]
                 self.contents.bind(slot, from_planes(planes))
-            self.lower(node.calls)
+            results = self._lower_node(node)
             for result, destination in node.gradients:
                 for plane, gradient in zip(
-                    self.planes([destination]), planes_of(self.contents.read(result)), strict=False
+                    self.planes([destination]), planes_of(results[result]), strict=False
                 ):
                     add(plane, gradient)
         nodes = {at: totals[plane].as_node() for at, plane in enumerate(self._inputs()) if plane in totals}

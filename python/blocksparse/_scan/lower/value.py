@@ -329,8 +329,12 @@ def running(value: Value, name: str, axis: int, *, wide: bool = True) -> Value:
     return value.compute(Op.running(name, wide), last.shape, [last], value.shape, place)
 
 
-def call_out(graph: Graph, index: int, operands: Sequence[Value], kind: str, shape: Sequence[int]) -> Value:
-    """What the run's `call_out` function returns for `index` and the operands."""
+def call_out(
+    graph: Graph, index: int, operands: Sequence[Value], kind: str, shape: Sequence[int], linear: int = 0
+) -> Value:
+    """What the run's `call_out` function returns for `index` and the operands. It is linear in the first `linear`."""
     whole = Access(0, ())
-    write = Write(Op.call_out(index), (), tuple((operand.as_node(), whole) for operand in operands), whole)
+    write = Write(
+        Op.call_out(index, linear), (), tuple((operand.as_node(), whole) for operand in operands), whole
+    )
     return Value.of(graph, graph.add(Node(kind, tuple(shape), (write,))))

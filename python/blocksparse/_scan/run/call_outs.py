@@ -1,16 +1,21 @@
 """Runs the operators that are left to torch, for an engine. `lower/call_outs.py` has the other side."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..capture.trace import Constants, Slot, TensorType, as_results
+from ..capture.replay import replay
+from ..capture.trace import Constants, OperatorCall, Slot, TensorType, Trace, as_results
 from ..compiled import CompiledStep
 from ..errors import Fault
+from ..lower.call_outs import CallOut
 from ..lower.dtypes import STORED_AS
+from ..lower.graph import Shape
 
 
 def _unpacker(like: TensorType, device: torch.device) -> Callable[[Any], Tensor]:
@@ -77,26 +82,63 @@ class _Caller:
             tensors[call.results[0]] = returned
         else:
             tensors.update(zip(call.results, as_results(returned), strict=False))
-        parts = []
-        for slot, shape in self._shapes:
-            result = tensors[slot]
-            if result is None or result.shape != shape:
-                raise Fault(f"the shape of the result of {call.operator} depends on values", self._position)
-            if result.dtype is not self._dtype:
-                result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
-                result = result if result.dtype is self._dtype else result.to(self._dtype)
-            parts.append(result.ravel())
-        packed = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return packed if packed.numel() else packed.new_zeros(1)
+        return _packed(tensors, self._shapes, self._dtype, call, self._position)
+
+
+def _packed(
+    tensors: Mapping[Any, Any],
+    shapes: Sequence[tuple[Slot, Shape]],
+    dtype: torch.dtype,
+    call: OperatorCall,
+    position: int,
+) -> Tensor:
+    parts = []
+    for slot, shape in shapes:
+        result = tensors[slot]
+        if result is None or result.shape != shape:
+            raise Fault(f"the shape of the result of {call.operator} depends on values", position)
+        if result.dtype is not dtype:
+            result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+            result = result if result.dtype is dtype else result.to(dtype)
+        parts.append(result.ravel())
+    packed = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return packed if packed.numel() else packed.new_zeros(1)
+
+
+def _run_backward(trace: Trace, constants: Constants, described: CallOut, arrays: list[Any]) -> Tensor:
+    """The cotangents may be sums over many steps. They are scaled down, or `matrix_exp` would lose digits."""
+    operands = zip(described.operands, arrays, strict=True)
+    tensors = {slot: _unpacker(trace.type(slot), trace.device)(array) for slot, array in operands}
+    cotangents = described.operands[: described.cotangents]
+    largest = max(
+        (float(tensors[slot].abs().max()) for slot in cotangents if tensors[slot].numel()), default=0
+    )
+    scale = 2.0 ** max(math.frexp(largest)[1] - 1, 0)
+    tensors |= {slot: tensors[slot] / scale for slot in cotangents}
+    try:
+        replay(trace.calls, described.calls, tensors, constants)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Fault(f"an operator of the backward fails: {error}", described.calls.start) from error
+    shapes = [(slot, trace.type(slot).shape) for slot in described.results]
+    return scale * _packed(
+        tensors, shapes, STORED_AS[described.kind], trace.calls[described.calls[-1]], described.calls[-1]
+    )
 
 
 def call_out_function(step: CompiledStep, constants: Constants) -> Callable[[int, list[Any]], Tensor]:
     """The engine must have turned autocast off."""
-    callers: dict[int, _Caller] = {}
+    callers: dict[int, Callable[[list[Any]], Tensor]] = {}
 
-    def call_out(position: int, arrays: list[Any]) -> Tensor:
-        if position not in callers:
-            callers[position] = _Caller(step, constants, position)
-        return callers[position](arrays)
+    def call_out(number: int, arrays: list[Any]) -> Tensor:
+        if number not in callers:
+            whole = step.lowered.backward_call_outs.get(number)
+            callers[number] = (
+                _Caller(step, constants, number)
+                if whole is None
+                else partial(_run_backward, step.trace, constants, whole)
+            )
+        return callers[number](arrays)
 
     return call_out

@@ -106,8 +106,8 @@ impl Op {
     }
 
     #[staticmethod]
-    fn call_out(index: usize) -> PyResult<Self> {
-        Self::from_value(json!({ "call_out": index }))
+    fn call_out(index: usize, linear: usize) -> PyResult<Self> {
+        Self::from_value(json!({ "call_out": { "index": index, "linear": linear } }))
     }
 
     /// How many operands it takes, unless any number will do.
@@ -124,7 +124,7 @@ impl Op {
     /// The number of a call-out.
     #[getter]
     fn index(&self) -> Option<usize> {
-        if let blocksparse_scan::Op::CallOut(index) = self.op { Some(index) } else { None }
+        if let blocksparse_scan::Op::CallOut { index, .. } = self.op { Some(index) } else { None }
     }
 
     fn __getnewargs__(&self) -> (&str,) {

@@ -102,7 +102,13 @@ impl Analysis<'_> {
 
     /// The operands that must be summed to give the sum of `write`, if it is linear in them.
     fn linear_operands(&self, statement: &Statement) -> Option<Vec<usize>> {
-        let mut linear = statement.linear_operands(|node| self.varies[node])?;
+        let mut linear = match statement.op {
+            Op::CallOut { linear: count @ 1.., .. } => {
+                let others = statement.reads.get(count..)?;
+                others.iter().all(|read| !self.varies[read.node]).then(|| (0..count).collect())?
+            }
+            _ => statement.linear_operands(|node| self.varies[node])?,
+        };
         linear.retain(|&position| !self.is_zero(statement.reads[position].node));
         Some(linear)
     }

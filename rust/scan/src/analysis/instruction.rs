@@ -121,7 +121,7 @@ impl fmt::Display for Instruction {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let words = match &self.action {
             Action::Alone(Op::Dot { .. }) => "matrix product".to_owned(),
-            Action::Alone(Op::CallOut(index)) => return write!(out, "call-out {index}"),
+            Action::Alone(Op::CallOut { index, .. }) => return write!(out, "call-out {index}"),
             Action::Alone(op) => format!("{op:?}").split([' ', '(']).take(1).collect(),
             Action::Nest(nest) => {
                 let maps = nest.terms.iter().filter_map(|term| match term {

@@ -70,7 +70,7 @@ impl Sequence {
                     instruction.action = Action::Nest(Nest::dot(onto));
                     Product::new(&instruction, onto, packing).map(Kernel::Product)
                 }
-                Action::Alone(Op::CallOut(index)) => {
+                Action::Alone(Op::CallOut { index, .. }) => {
                     Some(Kernel::CallOut(Request::new(index, &instruction, nodes)))
                 }
                 Action::Alone(op) if op.core_axes() <= 1 => {
@@ -93,7 +93,7 @@ impl Sequence {
                 (None, _) => Method::Interpreted,
                 (Some(Kernel::Shares(_)), _) => Method::Shared,
                 (Some(Kernel::Product(_)), _) => Method::Product,
-                (_, &Action::Alone(Op::CallOut(index))) => Method::CallOut(index),
+                (_, &Action::Alone(Op::CallOut { index, .. })) => Method::CallOut(index),
                 _ => Method::Builtin,
             });
             match kernel {

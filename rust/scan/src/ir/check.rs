@@ -50,7 +50,7 @@ fn check_access(access: &mut Access, domain: &[usize], len: usize) -> Checked {
 
 fn check_statement(statement: &mut Statement, dtype: DType, len: usize, earlier: &[Node]) -> Checked {
     let Statement { op, domain, reads, place } = statement;
-    if let Op::CallOut(_) = op {
+    if let Op::CallOut { .. } = op {
         require(reads.iter().all(|read| read.node < earlier.len()), "it reads a later node")?;
         let is_whole = domain.is_empty() && statement.accesses().all(|access| *access == Access::default());
         return require(is_whole, "a call-out takes and gives whole nodes");
@@ -116,7 +116,7 @@ fn check_ports(graph: &Graph) -> Checked {
 
 fn check_node(node: &mut Node, earlier: &[Node]) -> Checked {
     let (dtype, len) = (node.dtype, node.len());
-    let has_call_out = node.statements.iter().any(|statement| matches!(statement.op, Op::CallOut(_)));
+    let has_call_out = node.statements.iter().any(|statement| matches!(statement.op, Op::CallOut { .. }));
     require(node.calls_out() || !has_call_out, "a call-out shares its node")?;
     if let Some(bits) = node.literal {
         let fits = dtype != DType::F32 || u32::try_from(bits).is_ok();

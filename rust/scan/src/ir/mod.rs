@@ -103,7 +103,7 @@ impl Node {
     }
 
     pub fn calls_out(&self) -> bool {
-        matches!(self.statements[..], [Statement { op: Op::CallOut(_), .. }])
+        matches!(self.statements[..], [Statement { op: Op::CallOut { .. }, .. }])
     }
 
     /// The number of points in all its statements: a rough measure of time.

@@ -163,8 +163,8 @@ pub enum Op {
     /// Of `a[i, j]`: the lower factor. A diagonal element is not positive where there is none.
     Cholesky,
     /// Asks the caller's function of this number for the whole node, given any number of whole nodes. It is its
-    /// node's only statement, and has an empty domain.
-    CallOut(usize),
+    /// node's only statement, and has an empty domain. The function is linear in its first `linear` operands together.
+    CallOut { index: usize, linear: usize },
 }
 
 impl Op {
@@ -174,7 +174,7 @@ impl Op {
     /// `None` where any number of operands will do.
     pub fn arity(self) -> Option<usize> {
         Some(match self {
-            Self::CallOut(_) => return None,
+            Self::CallOut { .. } => return None,
             Self::Elementwise(map) => map.arity(),
             Self::Reduce { .. } | Self::Cast | Self::Running { .. } | Self::Lu | Self::Cholesky => 1,
             Self::Dot { .. } | Self::Gather | Self::Scatter { .. } | Self::LowerSolve { .. } => 2,
@@ -184,9 +184,11 @@ impl Op {
 
     pub fn core_axes(self) -> usize {
         match self {
-            Self::Elementwise(_) | Self::Reduce { .. } | Self::Dot { .. } | Self::Cast | Self::CallOut(_) => {
-                0
-            }
+            Self::Elementwise(_)
+            | Self::Reduce { .. }
+            | Self::Dot { .. }
+            | Self::Cast
+            | Self::CallOut { .. } => 0,
             Self::Gather | Self::Scatter { .. } | Self::Running { .. } => 1,
             Self::Cholesky => 2,
             Self::Lu | Self::LuSolve { .. } | Self::LowerSolve { .. } => 3,
@@ -198,7 +200,7 @@ impl Op {
         use Elementwise::{Div, Fmod, Index};
         match self {
             Self::Elementwise(Div | Fmod | Index) => dtype == DType::I64,
-            Self::Gather | Self::Scatter { .. } | Self::LuSolve { .. } | Self::CallOut(_) => true,
+            Self::Gather | Self::Scatter { .. } | Self::LuSolve { .. } | Self::CallOut { .. } => true,
             _ => false,
         }
     }

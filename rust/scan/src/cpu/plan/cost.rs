@@ -37,7 +37,7 @@ fn seconds(nodes: &[Node], node: &Node, statement: &Statement, target: Target) -
     let vectors =
         |points: usize, instructions: usize| (points.div_ceil(lanes) * instructions) as f64 * INSTRUCTION;
     let fused = match statement.op {
-        Op::CallOut(_) => {
+        Op::CallOut { .. } => {
             let bytes: usize = node.operands().map(|operand| nodes[operand].bytes()).sum();
             return CALL_OUT + (bytes + node.bytes()) as f64 * BYTE;
         }
