@@ -76,8 +76,8 @@ def run(width):
 
 run(256)
 outcomes = set()
-# Each width is new, so that no memory of an earlier call fits it.
-for width, megabytes in enumerate((512, 64, 48, 40, 32, 24, 16, 12, 8, 4), 1024):
+# Each width is well above the last, so that no memory of an earlier call is large enough.
+for width, megabytes in zip(range(1024, 4096, 128), (512, 64, 48, 40, 32, 24, 16, 12, 8, 4)):
     used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_DATA, (used + (megabytes << 20), resource.RLIM_INFINITY))
     try:
