@@ -70,6 +70,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the CPU, torch has no class of its own for this.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def new_block(size: int) -> NDArray[Any]:
     """Bytes, on huge pages from the first if there are many."""
     alignment = runtime.best_alignment(size)

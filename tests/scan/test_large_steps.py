@@ -61,7 +61,7 @@ def test_a_ring_buffer_is_updated_in_place():
 
 
 SWEEP = """
-import resource, torch, blocksparse
+import resource, sys, torch, blocksparse
 torch.set_num_threads(2)
 a = torch.eye(3) + 0.1
 
@@ -88,6 +88,7 @@ for width, megabytes in zip(range(1024, 4096, 128), (512, 64, 48, 40, 32, 24, 16
         outcomes.add("error")
     resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 run(256)
+assert "sympy" not in sys.modules, "a large import without memory can crash Python"
 print(sorted(outcomes))
 """
 

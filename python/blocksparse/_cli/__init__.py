@@ -6,11 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from .. import __version__
 from .._backend import UnsupportedError
 from .._patterns import PatternError
+from .._runtime import is_out_of_memory
 from . import check, sample, show, train
 from .usage import CheckFailed, UsageError
 
@@ -41,8 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, PatternError, UnsupportedError) as error:
         return stop(2, error)
     except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch has no class of its own for this.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if is_out_of_memory(error):
             return stop(2, "there is not enough memory")
         raise
     except KeyboardInterrupt as error:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
+from ..._runtime import is_out_of_memory
 from .. import torch_private as private
 from ..errors import describe_line
 from ..torch_private import Operator
@@ -102,10 +103,11 @@ class StepRecorder(Recorder):
         return returned
 
     @private.never_compiled
-    def on_error(self, operator: Any, args: Any, kwargs: Any, kind: type[BaseException]) -> None:
-        if self.obstacle is not None or not issubclass(kind, Exception) or kind is MemoryError:
+    def on_error(self, operator: Any, args: Any, kwargs: Any, error: BaseException) -> None:
+        if self.obstacle is not None or not isinstance(error, Exception) or type(error) is MemoryError:
             return
-        if not fails_for_any_values(operator, args, kwargs, kind):
+        # That trial imports hundreds of modules, which Python may not survive without memory.
+        if is_out_of_memory(error) or not fails_for_any_values(operator, args, kwargs, type(error)):
             self.on_failure(str(operator))
 
     def on_failure(self, name: str) -> None:

@@ -136,7 +136,7 @@ class Recorder(Tape, DispatchMode):
         return returned
 
     @private.never_compiled
-    def on_error(self, operator: Any, args: Any, kwargs: Any, kind: type[BaseException]) -> None:
+    def on_error(self, operator: Any, args: Any, kwargs: Any, error: BaseException) -> None:
         """An operator has raised an error, which the step may catch. The trace does not show that it ran."""
 
     def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:

@@ -243,7 +243,7 @@ impl Tape {
         let args = args.unwrap_or_else(|| PyTuple::empty(py));
         let returned = Self::run(this, func, &args, kwargs);
         if let Err(error) = &returned {
-            this.call_method1(intern!(py, "on_error"), (func, args, kwargs, error.get_type(py)))?;
+            this.call_method1(intern!(py, "on_error"), (func, args, kwargs, error.value(py)))?;
         }
         returned
     }
