@@ -8,16 +8,9 @@ import torch.nn.functional as F
 
 import blocksparse
 from harness import check_agreement, race, report
+from scan_short import python_loop
 
 STEPS, ROWS, WIDTH = 1024, 16, 256
-
-
-def python_loop(step, carry, xs, dim):
-    ys = []
-    for x in xs.unbind(dim):
-        carry, y = step(carry, x)
-        ys.append(y)
-    return torch.stack(ys, dim)
 
 
 def compare(label, drive=lambda x: x, dtype=torch.float32, dim=0, init=None):
@@ -38,7 +31,7 @@ def compare(label, drive=lambda x: x, dtype=torch.float32, dim=0, init=None):
 
     calls = {
         "ours": training(lambda: blocksparse.scan(step, init, xs, dim=dim, out_dim=dim, backend="native")[1]),
-        "loop": training(lambda: python_loop(step, init, xs, dim)),
+        "loop": training(lambda: python_loop(step, init, xs, dim)[1]),
     }
     check_agreement(label, calls["ours"](), calls["loop"]())
     report(label, race(calls, seconds=0.5))

@@ -40,12 +40,12 @@ class ConvLSTM(nn.Module):
         return (h, c), h
 
 
-def python_loop(step, carry, xs):
+def python_loop(step, carry, xs, dim=0):
     ys = []
-    for x in xs.unbind(0):
+    for x in xs.unbind(dim):
         carry, y = step(carry, x)
         ys.append(y)
-    return carry, torch.stack(ys)
+    return carry, torch.stack(ys, dim)
 
 
 def compare(label, step, init, xs, ours, targets, peer=python_loop, most=300):

@@ -15,12 +15,11 @@ from .backends import pool
 
 
 def _suit_pool(parts: Sequence[Tensor]) -> bool:
-    if not private.is_eager() or private.in_functorch_transform() or private.in_dual_level():
+    if not private.is_eager() or private.why_watched() is not None:
         return False
     return (
         all(private.is_plain(each) and each.is_cpu and each.dtype is parts[0].dtype for each in parts)
         and sum(each.nbytes for each in parts) >= pool.LEAST_BYTES
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     )
 
 
@@ -79,5 +78,5 @@ def peeled(sequence: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
     if not _has_large_gradient(sequence):
         return (sequence[-1], sequence[:-1]) if reverse else (sequence[0], sequence[1:])
     order = -1 if reverse else 1
-    first, others = parted(sequence, [1, len(sequence) - 1][::order])[::order]
+    first, others = _Split.apply(sequence, [1, len(sequence) - 1][::order])[::order]
     return first[0], others

@@ -60,7 +60,7 @@ class _Noise:
         self.draws, self.steps, self.device = draws, steps, device
         self.args = [tuple(decode(each.args, resolve)) for each in draws]
         self.generators = [decode(each.stream, resolve) for each in draws]
-        self.sizes = [math.prod(each.type.shape) for each in draws]
+        self.sizes = [each.type.numel() for each in draws]
         # The only generator, if every draw fills a stretch of the CPU's memory from it.
         self.only: torch.Generator | None = None
         is_dense = self.sizes == [each.type.span for each in draws]

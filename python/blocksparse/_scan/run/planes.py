@@ -1,6 +1,7 @@
 """Between a trace's tensors and an engine's, which are real: a complex tensor is two planes."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,16 +24,6 @@ def split(tensors: Leaves) -> Leaves:
     return planes
 
 
-def joined(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor]) -> Leaves:
-    """Two planes may be one complex tensor already."""
-    rest, tensors = iter(planes), []
-    for slot in slots:
-        first = next(rest)
-        is_half = trace.type(slot).dtype.is_complex and not first.is_complex()
-        tensors.append(torch.complex(first, next(rest)) if is_half else first)
-    return tensors
-
-
 def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Tensor | None]) -> Gradients:
     planes: Gradients = []
     for slot, each in zip(slots, gradients, strict=True):
@@ -41,7 +32,7 @@ def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Ten
 
 
 def joined_gradients(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor | None]) -> Gradients:
-    """`joined`, where one missing plane of two is zeros."""
+    """Two planes may be one complex tensor already. One missing plane of two is zeros."""
     rest, gradients = iter(planes), []
     for slot in slots:
         first = next(rest)
@@ -52,3 +43,8 @@ def joined_gradients(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tenso
                 first = torch.complex(first, torch.zeros_like(first))
         gradients.append(first)
     return gradients
+
+
+def joined(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor]) -> Leaves:
+    """Where no plane is missing, no tensor is."""
+    return cast("Leaves", joined_gradients(trace, slots, planes))

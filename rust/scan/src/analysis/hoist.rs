@@ -103,6 +103,7 @@ impl Analysis<'_> {
     /// The operands that must be summed to give the sum of `write`, if it is linear in them.
     fn linear_operands(&self, statement: &Statement) -> Option<Vec<usize>> {
         let mut linear = match statement.op {
+            // Not in `Statement::linear_operands`, since pieces of time cannot be cut through a call-out.
             Op::CallOut { linear: count @ 1.., .. } => {
                 let others = statement.reads.get(count..)?;
                 others.iter().all(|read| !self.varies[read.node]).then(|| (0..count).collect())?
