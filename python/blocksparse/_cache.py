@@ -1,29 +1,26 @@
 """A cache of the most recently used items, safe under threads and forks."""
 
-import os
 import sys
-import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from ._locked import Locked
 
 _Item = TypeVar("_Item")
 
 
-class Cache(Generic[_Item]):
+class Cache(Locked, Generic[_Item]):
     """Holds up to `most_items` items, whose sizes add up to at most `most_size`."""
 
     def __init__(self, most_items: int, most_size: int | None = None) -> None:
+        super().__init__()
         self.most_items, self.most_size = most_items, most_size
-        self._start()
-        _caches.add(self)
-
-    def _start(self) -> None:
-        # Reentrant, since a signal handler or a finalizer may run while it is held.
-        self._lock = threading.RLock()
         self._entries: OrderedDict[Hashable, tuple[_Item, int]] = OrderedDict()
         self.size = 0
+
+    def _abandon(self) -> None:
+        self.clear()
 
     @property
     def items(self) -> dict[Hashable, _Item]:
@@ -55,19 +52,3 @@ class Cache(Generic[_Item]):
         with self._lock:
             self._entries.clear()
             self.size = 0
-
-
-_caches: "weakref.WeakSet[Cache[Any]]" = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    """A thread that held a lock at the fork is gone, and may have left its cache half changed."""
-    for cache in _caches:
-        if cache._lock.acquire(blocking=False):
-            cache._lock.release()
-        else:
-            cache._start()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)

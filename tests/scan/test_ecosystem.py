@@ -1,5 +1,6 @@
 """scan under torch's compilers and transforms, on other devices, and in threads and workers."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from blocksparse import FallbackWarning, Loop, UnsupportedError, scan
 from blocksparse._scan.capture.recorder import Recorder
+from blocksparse._scan.compiled import CompiledStep
 
 from .compare import assert_equals_loop, assert_same, gradients, leaf, python_loop
 
@@ -260,6 +262,38 @@ def test_in_a_data_loader_worker(start):
         [0], collate_fn=forward_once, num_workers=1, multiprocessing_context=start, timeout=120
     )
     assert_same(next(iter(loader)), expected)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="runs autograd in a forked child"
+)
+def test_a_child_forked_while_another_thread_compiles_a_backward_can_train(monkeypatch):
+    model, xs = Model(width=5, backend="native"), torch.randn(3, 20, 5, requires_grad=True)
+    outputs = [model(xs)[0] for _ in range(2)]
+    expected = gradients(Model(python_loop, width=5)(xs)[0], [xs])
+    compiling, forked, phases = threading.Event(), threading.Event(), CompiledStep._phases
+
+    def wait_for_the_fork(*arguments):
+        if not compiling.is_set():
+            compiling.set()
+            forked.wait(60)
+        return phases(*arguments)
+
+    def train():
+        torch.set_num_threads(1)
+        assert_same(gradients(outputs[1], [xs]), expected)
+
+    monkeypatch.setattr(CompiledStep, "_phases", wait_for_the_fork)
+    child = multiprocessing.get_context("fork").Process(target=train)
+    with ThreadPoolExecutor(1) as other:
+        in_parent = other.submit(gradients, outputs[0], [xs])
+        assert compiling.wait(60)
+        child.start()
+        forked.set()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+    assert_same(in_parent.result(), expected)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")

@@ -1,6 +1,5 @@
 """A step's forward and backward programs, with typed ports. It holds no tensor and none of the user's code."""
 
-import threading
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._locked import Locked
 from .capture.trace import Trace
 from .capture.trace_json import trace_from_json, trace_to_json
 from .errors import bugs_as_defects
@@ -183,11 +183,12 @@ class Phase(NamedTuple):
     reached: frozenset[int]
 
 
-class CompiledStep:
+class CompiledStep(Locked):
     """`checkpoint` is the distance between kept carries, and `stop` the carry that says whether any row goes on."""
 
     @bugs_as_defects()
     def __init__(self, trace: Trace, checkpoint: int | None = None, stop: int | None = None) -> None:
+        super().__init__()
         self.trace, self._options = trace, {"checkpoint": checkpoint, "stop": stop}
         self.lowered = step = LoweredStep(trace)
         # By output plane.
@@ -221,7 +222,11 @@ class CompiledStep:
         # By the name of an engine: what `cost.py` has worked out.
         self.savings: dict[str, tuple[float, float]] = {}
         self._backwards: dict[frozenset[int], list[Phase]] = {}
-        self._lock = threading.Lock()
+        # How many more backwards may be added to the graph of `lowered`.
+        self._room = _MOST_CACHED_BACKWARDS
+
+    def _abandon(self) -> None:
+        self._room = 0
 
     def to_json(self) -> str:
         """The trace is what is stored, since torch's operators outlive any one release of the instruction set."""
@@ -240,10 +245,12 @@ class CompiledStep:
         phases = self._backwards.get(with_cotangent)
         if phases is None:
             with self._lock:
-                if len(self._backwards) >= _MOST_CACHED_BACKWARDS:
+                if not self._room:
                     # The graph has grown with each of them. Lowering is repeatable, so `memory` still holds.
                     self._backwards, self.lowered = {}, LoweredStep(self.trace)
                     self.lowered.backward(range(len(self.dtypes)))
+                    self._room = _MOST_CACHED_BACKWARDS
+                self._room -= 1
                 phases = self._backwards[with_cotangent] = self._phases(with_cotangent)
         return phases
 
