@@ -11,6 +11,8 @@ pub enum Space {
     Local,
     /// What was computed before the loop. All threads read it, and none writes.
     Shared,
+    /// One of the caller's arrays, for a gather to read. It starts `row_bytes` later for each row before the tile's.
+    Table { number: usize, row_bytes: usize },
 }
 
 /// At slot `t`, point `i` is element `offset + t · step + Σ strides[d] · i[d]` of the space.

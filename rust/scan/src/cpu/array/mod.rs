@@ -48,6 +48,20 @@ impl<'a> Array<'a> {
         Self { dtype, shape: shape.into(), strides: dense_strides(shape).collect(), origin: 0, bytes }
     }
 
+    /// With its last axis first.
+    pub(crate) fn turned_if(mut self, is_turned: bool) -> Self {
+        self.shape.rotate_right(is_turned.into());
+        self.strides.rotate_right(is_turned.into());
+        self
+    }
+
+    /// Its elements in row-major order, if that is how they lie.
+    pub(crate) fn as_dense(&self) -> Option<&'a [u8]> {
+        let mut axes = self.shape.iter().zip(&self.strides).zip(dense_strides(&self.shape));
+        let is_dense = axes.all(|((&extent, &stride), dense)| extent == 1 || stride == dense);
+        self.bytes.get(self.origin as usize * self.dtype.bytes()..).filter(|_| is_dense)
+    }
+
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -79,6 +93,13 @@ impl<'a> ArrayMut<'a> {
     /// The same memory again, for a part of the run that ends before this array is used again.
     pub(crate) fn shared(&self) -> ArrayMut<'_> {
         ArrayMut { shape: self.shape.clone(), strides: self.strides.clone(), ..*self }
+    }
+
+    /// With its last axis first.
+    pub(crate) fn turned_if(mut self, is_turned: bool) -> Self {
+        self.shape.rotate_right(is_turned.into());
+        self.strides.rotate_right(is_turned.into());
+        self
     }
 
     pub fn copy_from(&mut self, source: &Array) -> Result<()> {

@@ -6,9 +6,10 @@ use blocksparse_simd::Executor;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::product::Packs;
-use super::{CallOut, Instruction, Operand, Space};
+use super::{Action, CallOut, Instruction, Operand, Space};
 use crate::cpu::idle::Lent;
 use crate::error::{Error, Result};
+use crate::ir::Op;
 use crate::ir::access::reach;
 
 /// Room for the widest vector, on a cache line of its own.
@@ -36,10 +37,18 @@ impl Scratch {
     }
 }
 
+/// The arrays of `Space::Table`, as one tile sees them.
+#[derive(Clone, Copy, Default)]
+pub struct Tables<'a> {
+    pub arrays: &'a [&'a [u8]],
+    pub first_row: usize,
+}
+
 /// Both arenas start on a multiple of 8 bytes.
 pub struct Memory<'a> {
     pub local: &'a mut [u8],
     pub shared: &'a [u8],
+    pub tables: Tables<'a>,
     pub packs: &'a Packs,
     pub scratch: &'a mut Scratch,
     pub call_out: Option<&'a CallOut<'a>>,
@@ -63,11 +72,19 @@ impl Bounds {
         let fits = |operand: &Operand| {
             let (low, high) = reach(&instruction.domain, &operand.strides);
             let last = operand.offset + high + operand.step * (self.slots as isize - 1);
-            let bytes = if operand.space == Space::Local { self.local } else { self.shared };
+            let bytes = match operand.space {
+                Space::Local => self.local,
+                Space::Shared => self.shared,
+                // A gather is not compiled, and checks its own reads.
+                Space::Table { .. } if matches!(instruction.action, Action::Alone(Op::Gather)) => {
+                    isize::MAX as usize
+                }
+                Space::Table { .. } => return false,
+            };
             operand.step >= 0
                 && operand.offset + low >= 0
                 && last < (bytes / operand.dtype.bytes()) as isize
-                && !(operand.written && operand.space == Space::Shared)
+                && (!operand.written || operand.space == Space::Local)
         };
         match instruction.operands.iter().all(fits) {
             true => Ok(()),
@@ -114,6 +131,7 @@ pub struct Readable<'a> {
     above: &'a [u8],
     above_start: usize,
     shared: &'a [u8],
+    tables: Tables<'a>,
     slot: usize,
 }
 
@@ -122,6 +140,9 @@ impl<'a> Readable<'a> {
         let bytes = span.at(self.slot);
         cast_slice(match span.space {
             Space::Shared => &self.shared[bytes],
+            Space::Table { number, row_bytes } => {
+                &self.tables.arrays[number][self.tables.first_row * row_bytes..][bytes]
+            }
             Space::Local if bytes.start < self.above_start => &self.below[bytes],
             Space::Local => &self.above[bytes.start - self.above_start..bytes.end - self.above_start],
         })
@@ -133,7 +154,8 @@ impl Memory<'_> {
         let bytes = written.at(slot);
         let (rest, above) = self.local.split_at_mut(bytes.end);
         let (below, target) = rest.split_at_mut(bytes.start);
-        let readable = Readable { below, above, above_start: bytes.end, shared: self.shared, slot };
+        let readable =
+            Readable { below, above, above_start: bytes.end, shared: self.shared, tables: self.tables, slot };
         (cast_slice_mut(target), readable, self.scratch)
     }
 }

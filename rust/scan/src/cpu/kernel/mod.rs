@@ -17,7 +17,7 @@ pub use call_out::{CallOut, Request};
 pub use interpret::Interpreted;
 pub use lookup::Lookup;
 pub use matrices::Matrices;
-pub use memory::{Bounds, Line, Memory, Scratch};
+pub use memory::{Bounds, Line, Memory, Scratch, Tables};
 pub use nest::vector_axis;
 pub use product::{LARGE_PRODUCT, Packing, Packs, Product, STREAMING_ROWS, prefers_product};
 pub(super) use scalar::only_for_floats;

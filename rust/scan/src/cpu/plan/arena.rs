@@ -143,13 +143,10 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// Makes the addresses of `instruction` absolute. `outer` holds the places of the nodes outside the loop.
-pub fn locate(instruction: &mut Instruction, nodes: &[Node], places: &[Place], outer: &[Place]) {
+/// Makes the addresses of `instruction` absolute. `outer` says where a node is that stands for one outside the loop.
+pub fn locate(instruction: &mut Instruction, places: &[Place], outer: &[Option<(Space, Place)>]) {
     for operand in &mut instruction.operands {
-        let (space, place) = match nodes[operand.node].outer {
-            Some(id) => (Space::Shared, outer[id]),
-            None => (Space::Local, places[operand.node]),
-        };
+        let (space, place) = outer[operand.node].unwrap_or((Space::Local, places[operand.node]));
         (operand.space, operand.offset, operand.step) = (space, operand.offset + place.offset, place.step);
     }
 }

@@ -3,6 +3,7 @@
 mod arena;
 mod cost;
 mod describe;
+mod direct;
 mod schedule;
 mod tile;
 
@@ -10,6 +11,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, RwLock};
 
+pub use self::direct::{Direct, Directs};
 use self::schedule::in_blocks;
 pub use self::schedule::{Chunking, Port, Schedule, TileSchedule};
 use self::tile::Tile;
@@ -45,6 +47,7 @@ pub struct LoopPlan {
     pub(crate) outer: Outer,
     pub(crate) body: Body,
     pub(crate) once: Schedule,
+    pub(crate) directs: Directs,
     /// The last leaves the body whole.
     splits: Vec<Split>,
     /// Roughly what one step takes on one thread.
@@ -64,13 +67,14 @@ impl LoopPlan {
     pub fn new(Program(graph): Program) -> Result<Self> {
         let (outer, mut body) = hoist(&graph);
         let (nodes, moved) = in_blocks(&outer.nodes, &outer.stages, &[]);
-        let outer = outer.renumbered(nodes, &moved);
+        let mut outer = outer.renumbered(nodes, &moved);
         body.nodes.iter_mut().for_each(|node| node.outer = node.outer.map(|id| moved[id]));
         let serial_seconds = cost::step_seconds(&body, Target::current());
-        let once = Schedule::outside_loop(&outer, &body, Target::current())?;
+        let directs = Directs::find(&mut outer, &mut body);
+        let once = Schedule::outside_loop(&outer, &body, &directs, Target::current())?;
         let mut splits = Split::candidates(&body);
         splits.push(Split::none(&body));
-        Ok(Self { graph, outer, body, once, splits, serial_seconds, tilings: RwLock::default() })
+        Ok(Self { graph, outer, body, once, directs, splits, serial_seconds, tilings: RwLock::default() })
     }
 
     pub(crate) fn has_rows(&self) -> bool {
@@ -162,7 +166,7 @@ impl LoopPlan {
         let on_tile = if rows >= split.count { threads } else { 1 };
         let schedule = |rows: usize| {
             TileSchedule::new(
-                Tile::new(&self.body, split, rows, key.2),
+                Tile::new(&self.body, &self.directs.tables, split, rows, key.2),
                 rows,
                 key.1,
                 &self.once,

@@ -1,13 +1,14 @@
 //! Kernels in the order that they run, with the arena that they work in.
 
 use super::arena::{Needs, Place, Role, locate};
+use super::direct::Directs;
 use super::tile::{Layout, Tile, Window};
 use crate::analysis::blocks::block_long_sums;
 use crate::analysis::fuse::{Staged, fuse};
 use crate::analysis::hoist::{Body, Outer};
 use crate::analysis::stage::{Stage, assign, is_product};
 use crate::cpu::Target;
-use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, prefers_product};
+use crate::cpu::kernel::{Action, Bounds, Instruction, Packing, Space, prefers_product};
 use crate::cpu::sequence::Sequence;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Node, NodeId, Op, Read};
@@ -20,6 +21,12 @@ const LONGEST_CHUNK: usize = 256;
 const PRODUCT_DEPTH: usize = 128;
 /// Where time is innermost, a shorter chunk would use only a part of each cache line that it fetches.
 const DENSE_TIME_STEPS: usize = 32;
+/// A total holds the sum of so many steps only. See `run/totals.rs`.
+const STEPS_IN_ARENA: usize = 256;
+/// A product adds a whole chunk at once, so it gathers error more slowly.
+const PRODUCT_STEPS_IN_ARENA: usize = 4096;
+/// A total of which a step touches little, such as a table's gradient, waits until an average element has had so many.
+const LEAST_ADDITIONS: usize = 2;
 /// No machine has this much, and offsets below it cannot overflow.
 const MOST_ARENA_BYTES: usize = 1 << 46;
 
@@ -43,10 +50,10 @@ pub struct Schedule {
     pub instructions: Vec<(Stage, Instruction)>,
 }
 
-/// The arena outside the loop, as the body sees it.
-#[derive(Clone, Copy, Default)]
-struct Shared<'a> {
-    places: &'a [Place],
+/// What lies outside the loop, as the body sees it.
+struct Shared {
+    /// By node of the body.
+    places: Vec<Option<(Space, Place)>>,
     bytes: usize,
 }
 
@@ -64,7 +71,7 @@ impl Schedule {
         if bytes > MOST_ARENA_BYTES {
             return Err(Error::Memory(bytes));
         }
-        instructions.iter_mut().for_each(|(_, each)| locate(each, nodes, &places, shared.places));
+        instructions.iter_mut().for_each(|(_, each)| locate(each, &places, &shared.places));
         instructions.retain_mut(|(_, each)| each.drop_idle_copies());
         let mut packing = Packing::default();
         let mut compile = |stage: Stage| {
@@ -88,11 +95,12 @@ impl Schedule {
         Ok(Self { places, bytes, capacity, packing, sequences, instructions })
     }
 
-    pub fn outside_loop(outer: &Outer, body: &Body, target: Target) -> Result<Self> {
+    pub fn outside_loop(outer: &Outer, body: &Body, directs: &Directs, target: Target) -> Result<Self> {
         let mut roles = vec![Role::Temporary; outer.nodes.len()];
         let read_by_body = body.nodes.iter().filter_map(|node| node.outer);
         let inputs = (0..outer.nodes.len()).filter(|&id| outer.nodes[id].statements.is_empty());
         read_by_body.chain(inputs).chain(outer.sums.iter().copied()).for_each(|id| roles[id] = Role::Lasting);
+        directs.all().for_each(|each| roles[each.node] = Role::Temporary);
         let kept: Vec<bool> = roles.iter().map(|&role| role != Role::Temporary).collect();
         let instructions = fuse(&Staged {
             nodes: &outer.nodes,
@@ -102,7 +110,8 @@ impl Schedule {
             prefers_product,
         });
         let needs = Needs::new(&outer.nodes, &roles, &[], &instructions);
-        Self::new(&outer.nodes, &needs, instructions, [1, 1], Shared::default(), target, 1)
+        let shared = Shared { places: vec![None; outer.nodes.len()], bytes: 0 };
+        Self::new(&outer.nodes, &needs, instructions, [1, 1], shared, target, 1)
     }
 
     pub fn sequences(&self, stage: Stage) -> &[(usize, Sequence)] {
@@ -133,8 +142,8 @@ pub struct TileSchedule {
     pub carries: Vec<Port>,
     pub slices: Vec<Option<Port>>,
     pub stacks: Vec<Port>,
-    /// Each with whether a product adds a whole chunk to it at once.
-    pub totals: Vec<(Port, bool)>,
+    /// Each with how many steps may be added to it before it is moved to double precision.
+    pub totals: Vec<(Port, usize)>,
     pub goes_on: Option<Port>,
     /// Each with what it copies from outside the loop.
     pub excerpts: Vec<(Port, Read)>,
@@ -157,7 +166,7 @@ impl TileSchedule {
         target: Target,
         threads: usize,
     ) -> Result<Self> {
-        let Tile { body: whole_sums, layout, windows, excerpts } = tile;
+        let Tile { body: whole_sums, layout, windows, excerpts, tables } = tile;
         let (nodes, moved) =
             in_blocks(&whole_sums.nodes, &assign(&whole_sums, prefers_product), &whole_sums.totals);
         let body = whole_sums.renumbered(nodes, &moved);
@@ -186,7 +195,10 @@ impl TileSchedule {
         let batch = steps_within(CHUNK_BYTES).max(wanted.min(steps_within(MOST_CHUNK_BYTES)));
         let batch = 1 << batch.clamp(2, LONGEST_CHUNK).ilog2();
 
-        let shared = Shared { places: &outer.places, bytes: outer.bytes };
+        let mut places: Vec<_> =
+            body.nodes.iter().map(|node| Some((Space::Shared, outer.places[node.outer?]))).collect();
+        tables.into_iter().for_each(|(id, space)| places[moved[id]] = Some((space, Place::default())));
+        let shared = Shared { places, bytes: outer.bytes };
         let lengths = [chunking.replay.unwrap_or(batch), batch];
         let schedule = Schedule::new(&body.nodes, &needs, instructions, lengths, shared, target, threads)?;
         let port_with = |id: NodeId, window: Window| {
@@ -197,7 +209,13 @@ impl TileSchedule {
         let total = |&id: &NodeId| {
             let (node, stage) = (&body.nodes[moved[id]], stages[moved[id]]);
             let is_product = |each| is_product(&body.nodes, moved[id], each, stage, true, prefers_product);
-            (port(id), stage.is_batched() && node.statements.iter().all(is_product))
+            let steps = match stage.is_batched() && node.statements.iter().all(is_product) {
+                true => PRODUCT_STEPS_IN_ARENA,
+                false => {
+                    STEPS_IN_ARENA.max((node.len() / node.work().max(1)).saturating_mul(LEAST_ADDITIONS))
+                }
+            };
+            (port(id), steps)
         };
         Ok(Self {
             layout,

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use smallvec::smallvec;
 
+use super::direct::Direct;
 use crate::analysis::hoist::Body;
 use crate::analysis::rows::Split;
 use crate::cpu::Target;
-use crate::cpu::kernel::{axes_of, vector_axis};
+use crate::cpu::kernel::{Space, axes_of, vector_axis};
 use crate::ir::access::{Access, Axis, coalesce, volume};
 use crate::ir::{Node, NodeId, Read, Statement};
 
@@ -71,15 +72,19 @@ pub struct Tile {
     pub layout: Layout,
     pub windows: HashMap<NodeId, Window>,
     pub excerpts: Vec<Excerpt>,
+    /// The nodes that stand for tables.
+    pub tables: Vec<(NodeId, Space)>,
 }
 
 struct Cutter<'a> {
     body: &'a Body,
     split: &'a Split,
+    outer_tables: &'a [Direct],
     rows: usize,
     layout: Layout,
     excerpts: Vec<Excerpt>,
-    excerpt_nodes: Vec<Node>,
+    tables: Vec<(NodeId, Space)>,
+    new_nodes: Vec<Node>,
     known_excerpts: HashMap<(Read, Vec<usize>, usize), Read>,
 }
 
@@ -118,6 +123,25 @@ impl Cutter<'_> {
         }
     }
 
+    fn add_node(&mut self, node: Node) -> NodeId {
+        self.new_nodes.push(node);
+        self.body.nodes.len() + self.new_nodes.len() - 1
+    }
+
+    fn table_number(&self, id: NodeId) -> Option<usize> {
+        self.outer_tables.iter().position(|table| Some(table.node) == self.body.nodes[id].outer)
+    }
+
+    fn rows_of_table(&mut self, read: &Read, number: usize, domain: &[usize], axis: usize) -> Read {
+        let table = self.body.nodes[read.node].clone();
+        let row_stride = read.access.strides[axis] * (domain[axis] / self.split.count) as isize;
+        let space = Space::Table { number, row_bytes: row_stride as usize * table.dtype.bytes() };
+        let node = self.add_node(table);
+        self.tables.push((node, space));
+        let strides = [&[row_stride], &read.access.strides[..]].concat();
+        Read { node, access: Access { offset: read.access.offset, strides } }
+    }
+
     fn excerpt(&mut self, read: &Read, outer: NodeId, domain: &[usize], axis: usize) -> Read {
         let mut cut = self.domain(domain, axis);
         for (extent, &stride) in cut[1..].iter_mut().zip(&read.access.strides) {
@@ -139,8 +163,7 @@ impl Cutter<'_> {
             strides[at] = len as isize;
             len *= cut[at];
         }
-        let node = self.body.nodes.len() + self.excerpt_nodes.len();
-        self.excerpt_nodes.push(Node::input(self.body.nodes[read.node].dtype, vec![len]));
+        let node = self.add_node(Node::input(self.body.nodes[read.node].dtype, vec![len]));
         let source = Read { node: outer, access: read.access.clone() };
         self.excerpts.push(Excerpt { node, source, window: self.window_of(&cut, &strides, axis) });
         self.known_excerpts.entry(key).or_insert(Read { node, access: Access { offset: 0, strides } }).clone()
@@ -148,9 +171,10 @@ impl Cutter<'_> {
 
     fn statement(&mut self, id: NodeId, statement: &Statement, axis: usize) -> Statement {
         let reads = statement.reads.iter().map(|read| match self.body.nodes[read.node].outer {
-            Some(outer) if read.access.strides[axis] != 0 => {
-                self.excerpt(read, outer, &statement.domain, axis)
-            }
+            Some(outer) if read.access.strides[axis] != 0 => match self.table_number(read.node) {
+                Some(number) => self.rows_of_table(read, number, &statement.domain, axis),
+                None => self.excerpt(read, outer, &statement.domain, axis),
+            },
             _ => Read { node: read.node, access: self.access(read.node, &read.access) },
         });
         let reads = reads.collect();
@@ -162,6 +186,7 @@ impl Cutter<'_> {
 
     fn node(&mut self, id: NodeId) -> Node {
         let mut node = self.body.nodes[id].clone();
+        self.tables.extend(self.table_number(id).map(|number| (id, Space::Table { number, row_bytes: 0 })));
         if self.split.strides[id].is_some() {
             node.shape = vec![node.len() / self.split.count * self.rows];
         }
@@ -176,22 +201,29 @@ impl Cutter<'_> {
 
 impl Tile {
     /// `rows` rows of the body, in whichever layout looks faster.
-    pub fn new(body: &Body, split: &Split, rows: usize, target: Target) -> Self {
-        let natural = Self::cut(body, split, rows, Layout::Natural);
+    pub fn new(body: &Body, tables: &[Direct], split: &Split, rows: usize, target: Target) -> Self {
+        let natural = Self::cut(body, tables, split, rows, Layout::Natural);
         if rows == 1 {
             return natural;
         }
-        let in_lanes = Self::cut(body, split, rows, Layout::RowsInLanes);
+        let in_lanes = Self::cut(body, tables, split, rows, Layout::RowsInLanes);
         if in_lanes.cost(target) < 0.8 * natural.cost(target) { in_lanes } else { natural }
     }
 
-    fn cut(body: &Body, split: &Split, rows: usize, layout: Layout) -> Self {
-        let (excerpts, excerpt_nodes, known_excerpts) = Default::default();
-        let mut cutter = Cutter { body, split, rows, layout, excerpts, excerpt_nodes, known_excerpts };
+    fn cut(body: &Body, outer_tables: &[Direct], split: &Split, rows: usize, layout: Layout) -> Self {
+        let (excerpts, tables, new_nodes, known_excerpts) = Default::default();
+        let mut cutter =
+            Cutter { body, split, outer_tables, rows, layout, excerpts, tables, new_nodes, known_excerpts };
         let mut nodes: Vec<Node> = (0..body.nodes.len()).map(|id| cutter.node(id)).collect();
         let windows = body.ports().map(|id| (id, cutter.window(id))).collect();
-        nodes.append(&mut cutter.excerpt_nodes);
-        Self { body: Body { nodes, ..body.clone() }, layout, windows, excerpts: cutter.excerpts }
+        nodes.append(&mut cutter.new_nodes);
+        Self {
+            body: Body { nodes, ..body.clone() },
+            layout,
+            windows,
+            excerpts: cutter.excerpts,
+            tables: cutter.tables,
+        }
     }
 
     /// Roughly the machine instructions of one step.

@@ -1,6 +1,7 @@
 //! Runs a plan: what comes before the loop, the tiles on their threads, and what comes after.
 
 mod arguments;
+mod table;
 pub(super) mod totals;
 mod worker;
 
@@ -11,13 +12,14 @@ use blocksparse_simd::Executor;
 use bytemuck::cast_slice;
 
 pub use self::arguments::{Arguments, Segments};
+use self::table::Table;
 use self::worker::{Job, Worker};
 use crate::cpu::array::{Array, ArrayMut};
 use crate::cpu::idle::Arena;
-use crate::cpu::kernel::{Memory, Scratch};
+use crate::cpu::kernel::{Memory, Scratch, Tables};
 use crate::cpu::plan::{Chunking, LoopPlan, Stage, Tiling};
 use crate::error::Result;
-use crate::ir::{DType, NodeId};
+use crate::ir::{DType, Node, NodeId};
 
 /// For a shorter run, waking other threads costs more than it saves.
 const PARALLEL_SECONDS: f64 = 30e-6;
@@ -80,7 +82,15 @@ impl LoopPlan {
         let (packs, scratch) = (&self.once.packing.for_one_call(), &mut *Scratch::lend());
         let (shared, helpers) = (cast_slice::<u64, u8>(&[]), (executor.threads() > 1).then_some(executor));
         sequence.run(
-            &mut Memory { local, shared, packs, scratch, call_out: arguments.call_out, helpers },
+            &mut Memory {
+                local,
+                shared,
+                tables: Tables::default(),
+                packs,
+                scratch,
+                call_out: arguments.call_out,
+                helpers,
+            },
             0,
             1,
             false,
@@ -99,7 +109,7 @@ impl LoopPlan {
             }
         }
         for (id, array) in self.outer.constants.iter().zip(&arguments.constants) {
-            if let Some(id) = *id {
+            if let Some(id) = id.filter(|&id| !self.directs.has(id)) {
                 ArrayMut::new(array.dtype, &mut arena[self.outer_bytes(id)], &array.shape, 0)
                     .copy_on(executor, array)?;
             }
@@ -108,7 +118,7 @@ impl LoopPlan {
         Ok(arena)
     }
 
-    /// Runs the tiles, and returns the step that they ended at. It leaves the totals in `arena`.
+    /// Runs the tiles, and returns the step that they ended at. It leaves the totals in `arena`, or in their own sums.
     fn run_loop(
         &self,
         tiling: &Tiling,
@@ -117,16 +127,36 @@ impl LoopPlan {
         arguments: &Arguments,
         executor: &dyn Executor,
     ) -> Result<usize> {
-        let nodes = || self.outer.totals.iter().map(|&id| &self.outer.nodes[id]);
-        let buffers = nodes()
-            .zip(&tiling.is_partial)
-            .map(|(node, is_partial)| (!is_partial).then(|| Arena::of(node.bytes())));
+        let node_of = |total: usize| &self.outer.nodes[self.outer.totals[total]];
+        let own_sum = |total: usize| {
+            self.directs.sums[total].map(|sum| arguments.sums[sum.port].shared().turned_if(sum.is_turned))
+        };
+        // The tiles fill these while they read `arena`.
+        let buffers = tiling.is_partial.iter().enumerate().map(|(total, is_partial)| {
+            (!is_partial && self.directs.sums[total].is_none()).then(|| Arena::of(node_of(total).bytes()))
+        });
         let mut buffers: Vec<Option<Arena>> = buffers.collect();
-        let totals: Vec<Option<ArrayMut>> = (buffers.iter_mut().zip(nodes()))
-            .map(|(buffer, node)| Some(ArrayMut::new(node.dtype, &mut buffer.as_mut()?[..], &node.shape, 0)))
-            .collect();
+        let totals = buffers.iter_mut().enumerate().map(|(total, buffer)| match buffer {
+            Some(buffer) => {
+                Some(ArrayMut::new(node_of(total).dtype, &mut buffer[..], &node_of(total).shape, 0))
+            }
+            None => own_sum(total).filter(|_| !tiling.is_partial[total]),
+        });
+        let totals: Vec<Option<ArrayMut>> = totals.collect();
+        let tables =
+            self.directs.tables.iter().map(|table| Table::new(table, &arguments.constants, executor));
+        let tables = tables.collect::<Result<Vec<_>>>()?;
+        let tables: Vec<&[u8]> = tables.iter().map(Table::bytes).collect();
         let has_helpers = tiling.tiles.len() == 1 && threads > 1;
-        let job = Job { plan: self, arguments, executor, has_helpers, shared: arena, totals: &totals };
+        let job = Job {
+            plan: self,
+            arguments,
+            executor,
+            has_helpers,
+            shared: arena,
+            tables: &tables,
+            totals: &totals,
+        };
 
         // All tiles but the last have one schedule.
         let (first, last) = (&tiling.tiles[0].1, &tiling.tiles[tiling.tiles.len() - 1].1);
@@ -148,14 +178,26 @@ impl LoopPlan {
         let parts = shares.into_iter().flatten().map(|worker| {
             (worker.tile.totals.iter().map(|(port, _)| port.range()).collect::<Vec<_>>(), worker.arena)
         });
-        let parts: Vec<_> = parts.collect();
-        for (index, (&id, buffer)) in self.outer.totals.iter().zip(&buffers).enumerate() {
-            // Always in the order of the rows, so that results repeat bit for bit.
-            let parts: Vec<&[u8]> = match buffer {
-                Some(whole) => vec![whole],
-                None => parts.iter().map(|(ranges, local)| &local[ranges[index].clone()]).collect(),
+        let mut parts: Vec<_> = parts.collect();
+        for (total, (&id, buffer)) in self.outer.totals.iter().zip(&buffers).enumerate() {
+            let Node { dtype, ref shape, .. } = *node_of(total);
+            let whole: &[u8] = match (buffer, &mut parts[..]) {
+                (Some(whole), _) => whole,
+                // Always in the order of the rows, so that results repeat bit for bit.
+                (None, [(ranges, first), rest @ ..]) if tiling.is_partial[total] => {
+                    let rest: Vec<_> =
+                        rest.iter().map(|(ranges, local)| &local[ranges[total].clone()]).collect();
+                    let first = &mut first[ranges[total].clone()];
+                    totals::add_up(executor, dtype, first, &rest);
+                    first
+                }
+                _ => continue,
             };
-            totals::add_up(executor, self.outer.nodes[id].dtype, &mut arena[self.outer_bytes(id)], &parts);
+            let mut target = match own_sum(total) {
+                Some(sum) => sum,
+                None => ArrayMut::new(dtype, &mut arena[self.outer_bytes(id)], shape, 0),
+            };
+            target.copy_on(executor, &Array::dense(dtype, whole, shape))?;
         }
         Ok(end)
     }
@@ -172,7 +214,8 @@ impl LoopPlan {
         let mut arena = self.before_loop(arguments, executor)?;
         let end = self.run_loop(&tiling, threads, &mut arena, arguments, executor)?;
         self.run_once(Stage::After, &mut arena, arguments, executor)?;
-        for (&id, sum) in self.outer.sums.iter().zip(&mut arguments.sums) {
+        let sums = self.outer.sums.iter().zip(&mut arguments.sums);
+        for (&id, sum) in sums.filter(|&(&id, _)| !self.directs.has(id)) {
             let node = &self.outer.nodes[id];
             sum.copy_on(executor, &Array::dense(node.dtype, &arena[self.outer_bytes(id)], &node.shape))?;
         }

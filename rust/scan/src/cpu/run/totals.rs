@@ -8,10 +8,6 @@ use crate::cpu::array::SHARED_COPY_BYTES;
 use crate::cpu::plan::Port;
 use crate::ir::DType;
 
-const STEPS_IN_ARENA: usize = 256;
-/// A product adds a whole chunk at once, so it gathers error more slowly.
-const PRODUCT_STEPS_IN_ARENA: usize = 4096;
-
 /// The earlier part of one total.
 #[derive(Clone, Default)]
 pub struct Earlier {
@@ -35,8 +31,8 @@ impl Earlier {
     }
 
     /// To be called before `steps` more are added to the arena.
-    pub fn make_room(&mut self, (port, is_product): &(Port, bool), arena: &mut [u8], steps: usize) {
-        if self.steps_in_arena >= if *is_product { PRODUCT_STEPS_IN_ARENA } else { STEPS_IN_ARENA } {
+    pub fn make_room(&mut self, (port, most_steps): &(Port, usize), arena: &mut [u8], steps: usize) {
+        if self.steps_in_arena >= *most_steps {
             if self.sum.is_empty() {
                 self.sum = memory::zeroed(port.bytes / port.dtype.bytes());
             }
@@ -51,14 +47,13 @@ impl Earlier {
     }
 }
 
-/// Sets `total` to the sum of `parts`, taken in their order. The threads share a large one.
+/// Adds `parts` to `total`, in their order. The threads share a large one.
 pub fn add_up(executor: &dyn Executor, dtype: DType, total: &mut [u8], parts: &[&[u8]]) {
     let add_stretch = |(index, stretch): (usize, &mut [u8])| {
         let range = index * SHARED_COPY_BYTES..index * SHARED_COPY_BYTES + stretch.len();
-        stretch.copy_from_slice(&parts[0][range.clone()]);
-        parts[1..].iter().for_each(|part| add(dtype, stretch, &part[range.clone()]));
+        parts.iter().for_each(|part| add(dtype, stretch, &part[range.clone()]));
     };
-    if total.len() < 2 * SHARED_COPY_BYTES {
+    if parts.is_empty() || total.len() < 2 * SHARED_COPY_BYTES {
         return add_stretch((0, total));
     }
     for_each(executor, total.chunks_mut(SHARED_COPY_BYTES).enumerate(), || (), |(), item| add_stretch(item));

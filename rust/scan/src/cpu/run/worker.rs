@@ -10,7 +10,7 @@ use super::arguments::{Arguments, Segments};
 use super::totals::Earlier;
 use crate::cpu::array::{Array, ArrayMut, Cursor, Destination, Transfer};
 use crate::cpu::idle::Arena;
-use crate::cpu::kernel::{Memory, Packs, Scratch};
+use crate::cpu::kernel::{Memory, Packs, Scratch, Tables};
 use crate::cpu::plan::{LoopPlan, Port, Stage, TileSchedule};
 use crate::error::Result;
 use crate::ir::DType;
@@ -78,6 +78,7 @@ pub struct Job<'a> {
     pub has_helpers: bool,
     /// The arena outside the loop.
     pub shared: &'a [u8],
+    pub tables: &'a [&'a [u8]],
     /// For each total that is complete after one tile, where its rows go.
     pub totals: &'a [Option<ArrayMut<'a>>],
 }
@@ -206,7 +207,8 @@ impl<'a> Worker<'a> {
 
     /// Runs to the end of the steps, or until `least` are done and the tile's part of `goes_on` is all zero.
     pub fn advance(&mut self, least: usize) -> Result<()> {
-        let (Job { plan, arguments, executor, has_helpers, shared, .. }, tile) = (self.job, self.tile);
+        let (Job { plan, arguments, executor, has_helpers, shared, tables, .. }, tile) =
+            (self.job, self.tile);
         let first_row = self.first_row;
         let seeds = tile.carries.iter().zip(&arguments.carries).zip(&plan.body.carries);
         let seeds: Vec<_> = seeds
@@ -235,7 +237,8 @@ impl<'a> Worker<'a> {
 
         let (mut scratch, helpers) = (Scratch::lend(), has_helpers.then_some(*executor));
         let (local, packs, call_out) = (&mut self.arena[..], self.packs, arguments.call_out);
-        let memory = &mut Memory { local, shared, packs, scratch: &mut scratch, call_out, helpers };
+        let tables = Tables { arrays: tables, first_row };
+        let memory = &mut Memory { local, shared, tables, packs, scratch: &mut scratch, call_out, helpers };
         let segments =
             arguments.segments.unwrap_or(Segments { first: arguments.length, every: arguments.length });
         let last_segment = segments.containing(arguments.length - 1);

@@ -99,6 +99,7 @@ impl Case {
         let mut memory = Memory {
             local,
             shared: cast_slice::<u64, u8>(&[]),
+            tables: Default::default(),
             packs,
             scratch,
             call_out: None,
