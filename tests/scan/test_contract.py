@@ -413,6 +413,23 @@ def test_each_row_makes_its_carry_at_its_own_first_step(backend, reverse):
         assert not ys[length:, row].any()
 
 
+@pytest.mark.parametrize("out_dim", [0, 1, 2, -1])
+@pytest.mark.parametrize("width", [3, 2000])
+def test_rows_that_run_backwards_from_a_number_have_the_loops_gradients(out_dim, width):
+    lengths, xs = torch.tensor([20, 0, 7, 1], dtype=torch.int32), leaf(20, 4, 2, width)
+
+    def step(h, x):
+        return (torch.sin(h + x),) * 2
+
+    rows = []
+    for row, length in enumerate(lengths.tolist()):
+        own = [python_loop(step, 0.5, xs[:length, row], reverse=True)[1]] if length else []
+        rows.append(torch.cat([*own, xs.new_zeros(20 - length, 2, width)]))
+    expected = torch.stack(rows, 1).movedim(0, out_dim)
+    _, ys = scan(step, 0.5, xs, lengths=lengths, reverse=True, out_dim=out_dim, backend="native")
+    assert_same([ys, gradients(ys, [xs])], [expected, gradients(expected, [xs])])
+
+
 def test_none_and_numbers_that_stay(backend):
     def step(state, x):
         assert x["absent"] is None

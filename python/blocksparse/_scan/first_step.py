@@ -108,9 +108,10 @@ class FirstStep:
             return concatenated([first.unsqueeze(axis), others], axis)
         if problem.lengths is None:
             return concatenated([others, first.unsqueeze(axis)], axis)
-        # Each row's first step is at its own end.
-        is_first = (
-            torch.arange(1, problem.length + 1, device=problem.lengths.device)[:, None] == problem.lengths
-        )
-        padded = torch.cat([others, torch.zeros_like(first).unsqueeze(axis)], axis).movedim(axis, 0)
-        return by_row(is_first, first.expand_as(padded), padded).movedim(0, axis).contiguous()
+        # Each row's first step is at its own end. A row that never runs has zeros there, as everywhere.
+        stack = concatenated([others, torch.zeros_like(first).unsqueeze(axis)], axis)
+        ends = (problem.lengths.to(first.device, torch.int64) - 1).clamp(min=0)
+        rows = torch.arange(first.shape[0], device=first.device)
+        places: Any = (rows, *[slice(None)] * (axis - 1), ends) if axis else (ends, rows)
+        stack[places] = first.to(stack.dtype)
+        return stack
