@@ -17,6 +17,7 @@ Region = Callable[[Value], Value]
 
 ADD_PRODUCT = Op.dot(onto=True)
 _ADD = Op.map("add")
+_SCATTER, _SCATTER_ADD = Op.scatter(onto=False), Op.scatter(onto=True)
 # The most gradients of slices that are laid side by side in one node. Each new one is compared with them all.
 _MOST_PIECES = 64
 _MOST_OVERLAP_WORK = 10_000
@@ -116,11 +117,54 @@ def _side_by_side(first: Value, second: Value) -> Value | None:
     return overlay(first.constant(0, first.shape), ours + theirs)
 
 
+def _memory_order(value: Value) -> list[int]:
+    """The axes from the outermost to the innermost. One that has no stride keeps its place."""
+    moving = [axis for axis, stride in enumerate(value.access.strides) if stride]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(value.strides[axis])))
+    return [next(by_stride) if axis in moving else axis for axis in range(value.ndim)]
+
+
+def _is_all_of_node(value: Value) -> bool:
+    """Whether it has each element of its node once, in any shape and order of axes."""
+    stored = value.permute(_memory_order(value))
+    return value.size == value.graph.nodes[value.node].size and stored.access == (
+        0,
+        dense_strides(stored.shape),
+    )
+
+
+def _scattered_onto(first: Value, second: Value) -> Value | None:
+    """Their sum, if `second` only scatters onto zeros, and `first` is an input or ends in a scatter as well.
+
+    Any other `first` is better added apart: summed over steps, each part can then add to its own total.
+    """
+    graph = first.graph
+    ours, theirs = graph.nodes[first.node], graph.nodes[second.node]
+    if not (
+        1 < len(theirs.writes) <= _MOST_PIECES - len(ours.writes)
+        and theirs.writes[0].op == COPY
+        and graph.nodes[theirs.writes[0].reads[0][0]].literal == 0
+        and all(each.op == _SCATTER_ADD for each in theirs.writes[1:])
+        and (ours.writes[-1].op in (_SCATTER, _SCATTER_ADD) if ours.writes else ours.literal is None)
+        and (ours.kind, first.shape, first.access) == (theirs.kind, second.shape, second.access)
+        and _is_all_of_node(first)
+        and _is_all_of_node(second)
+    ):
+        return None
+    given = Value.of(graph, first.node)
+    writes = *(ours.writes or [write(COPY, given, given)]), *theirs.writes[1:]
+    return Value(graph, graph.add(Node(ours.kind, ours.shape, writes)), first.shape, first.strides)
+
+
 def add_gradients(first: Value, second: Value) -> Value:
-    """Their sum. The gradients of separate slices are laid side by side, not each padded and added."""
-    joined = _side_by_side(first, second)
-    if joined is not None:
-        return joined
+    """Their sum. The gradients of slices and look-ups are written into one node, not each padded and added."""
+    for joined in (
+        _side_by_side(first, second),
+        _scattered_onto(first, second),
+        _scattered_onto(second, first),
+    ):
+        if joined is not None:
+            return joined
     node = first.graph.nodes[first.node]
     if node.only_op() == _ADD and first.is_whole_node():
         earlier, latest = (
@@ -154,8 +198,16 @@ def put(background: Value, axis: int, index: Value, source: Value, *, add: bool)
     """`torch.scatter`, or `scatter_add`, for a `source` that broadcasts to `index`."""
     if index.size == 0:
         return background
-    region = _with_core_axis(whole(background, background.shape), axis % background.ndim, index.shape)
+    # The result lies as the background does, so that a carry can be updated in place whatever view it is written by.
+    order = _memory_order(background)
+    back = [order.index(at) for at in range(background.ndim)]
+    stored = background.permute(order)
+    target = whole(stored, stored.shape)
+    region = _with_core_axis(target.permute(back), axis % background.ndim, index.shape)
     operands = [
         each.unsqueeze(-1) for each in (source.to(background.kind).expand(index.shape), index.to("i64"))
     ]
-    return overlay(background, [write(Op.scatter(onto=add), region, *operands)])
+    writes = write(COPY, target, stored), write(Op.scatter(onto=add), region, *operands)
+    shape = stored.graph.nodes[stored.node].shape if _is_all_of_node(stored) else stored.shape
+    node = stored.graph.add(Node(stored.kind, shape, writes))
+    return Value(stored.graph, node, target.shape, target.strides).permute(back)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .graph import Graph, Node
+from .graph import Graph, Node, Op
 from .step import Gradients, LoweredStep
 
 # A stored element costs about as much as this many points of a fused loop, or of a matrix product.
@@ -48,6 +48,12 @@ def _is_extremum(graph: Graph, index: int) -> bool:
     return op is not None and op.name == "fold" and op.function in ("max", "min")
 
 
+def _is_small_excerpt(graph: Graph, node: Node, varying: set[int]) -> bool:
+    """Of a value that changes, such as a buffer in the carry, all of which would have to be kept in its place."""
+    source = node.operands()[0] if node.only_op() == Op.gather() else None
+    return source in varying and graph.nodes[source].size >= _WORTH_OF_FOLD * node.size
+
+
 def _costly_nodes(graph: Graph, live: set[int], varying: set[int]) -> set[int]:
     """Those that take far more work than their size, and whatever they become while nothing else reads them."""
     readers = Counter(operand for index in live for operand in set(graph.nodes[index].operands()))
@@ -63,6 +69,7 @@ def _costly_nodes(graph: Graph, live: set[int], varying: set[int]) -> set[int]:
         if (
             index in graph.costly
             or _is_call_out(node)
+            or _is_small_excerpt(graph, node, varying)
             or ((inherits or work >= worth * node.size > 0) and not _is_extremum(graph, index))
         ):
             costly.add(index)
