@@ -150,11 +150,15 @@ def test_the_benchmark_steps_are_compiled(monkeypatch):
 
 
 @torch.no_grad()
-def test_auto_counts_the_copy_of_a_table_and_the_few_rows_that_are_read():
-    table = nn.Embedding(20_000, 64)
-    for length, chosen in (32, "torch"), (1000, "native"):
+def test_auto_counts_the_copy_of_a_table_only_where_there_is_one():
+    rows, columns = nn.Embedding(20_000, 64), torch.randn(64, 20_000)
+
+    def chosen(look_up, length):
         tokens = torch.randint(20_000, (length, 4))
-        assert explain(lambda h, x: ((h + table(x)).tanh(), h), torch.zeros(4, 64), tokens).backend == chosen
+        return explain(lambda h, x: ((h + look_up(x)).tanh(), h), torch.zeros(4, 64), tokens).backend
+
+    assert chosen(rows, 64) == "native"
+    assert [chosen(lambda x: columns[:, x].T, length) for length in (32, 1000)] == ["torch", "native"]
 
 
 def test_auto_counts_the_objects_that_each_recording_would_search():

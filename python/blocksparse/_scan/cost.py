@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 
 from . import torch_private as private
-from .capture.trace import OperatorCall, Trace
+from .capture.trace import OperatorCall, Slot, Trace
 from .lower.call_outs import multiplications
 from .prepare import Bound
 
@@ -24,7 +24,7 @@ _RUN, _RUN_AND_BACKWARD, _RECORDING, _RECORDED_OPERATOR = 80e-6, 250e-6, 400e-6,
 
 # Finding one of the Python objects that the step can reach, and comparing it.
 _WATCHED_OBJECT = 6e-6
-# An engine copies the captured tensors at each call, also a table of which the step reads a row.
+# An engine copies the captured tensors at each call, but for tables whose rows the step looks up.
 _CAPTURED_BYTE = 1e-10
 
 # The position of the right-hand matrix.
@@ -49,6 +49,21 @@ def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
     return total
 
 
+def _looks_up_rows(trace: Trace, call: OperatorCall) -> bool:
+    name, args = private.operator_name(call.operator), call.args
+    if name in ("select", "index_select"):
+        return isinstance(args[2], Slot) and args[1] in range(trace.type(args[0]).ndim - 1)
+    return name == "embedding" or (name == "index" and args[1][0] is not None)
+
+
+def _copied_bytes(trace: Trace) -> int:
+    read: set[Slot] = set()
+    for call in trace.calls[: trace.forward_calls]:
+        read.update(call.operands()[_looks_up_rows(trace, call) :])
+    copied = [trace.type(slot) for slot in trace.captured if slot in read]
+    return sum(each.numel() * each.dtype.itemsize for each in copied)
+
+
 def _saving_and_copying(bound: Bound) -> tuple[float, float]:
     """What the engine saves at each step, and what it spends on the captured tensors in each pass."""
     step, trace = bound.step, bound.step.trace
@@ -58,8 +73,7 @@ def _saving_and_copying(bound: Bound) -> tuple[float, float]:
         left = [trace.calls[position] for position in list(step.lowered.call_outs)]
         own = bound.engine.step_seconds(step.forward) * (1 + _BACKWARD * bool(trace.seeds))
         engine = own + _in_torch(trace, left) + _CALL_OUT * len(left) + _DRAW * len(step.lowered.draws)
-        captured = sum(each.numel() * each.dtype.itemsize for each in map(trace.type, trace.captured))
-        known[bound.engine.name] = loop - engine, _CAPTURED_BYTE * captured
+        known[bound.engine.name] = loop - engine, _CAPTURED_BYTE * _copied_bytes(trace)
     return known[bound.engine.name]
 
 

@@ -17,18 +17,15 @@ const CALL_OUT: f64 = 1.5e-6;
 /// Copying one byte in or out of the arena.
 const BYTE: f64 = 0.1e-9;
 
+/// How many elements `access` touches.
+fn distinct_points(statement: &Statement, access: &Access) -> usize {
+    let axes = statement.domain.iter().zip(&access.strides);
+    axes.filter(|(_, stride)| **stride != 0).map(|(extent, _)| extent).product()
+}
+
 /// The points of a product, where a row that only waits for its weights counts as several.
 fn product_points(statement: &Statement) -> usize {
-    let elements = |access: &Access| {
-        statement
-            .domain
-            .iter()
-            .zip(&access.strides)
-            .filter(|(_, stride)| **stride != 0)
-            .map(|(extent, _)| extent)
-            .product()
-    };
-    let largest: usize = statement.accesses().map(elements).max().unwrap_or(0);
+    let largest = statement.accesses().map(|access| distinct_points(statement, access)).max().unwrap_or(0);
     statement.work().max(STREAMING_ROWS * largest)
 }
 
@@ -44,7 +41,12 @@ fn seconds(nodes: &[Node], node: &Node, statement: &Statement, target: Target) -
         Op::Dot { .. } => vectors(product_points(statement).min(4 * points), 1),
         Op::Reduce { .. } => vectors(points, 2),
         Op::Elementwise(function) => vectors(points, function.cost() + 1),
-        Op::Cast | Op::Gather | Op::Scatter { .. } => return ENTRY + points as f64 * ELEMENT / 2.0,
+        Op::Gather | Op::Scatter { .. } => {
+            // One index may serve a whole run of numbers.
+            let indices = distinct_points(statement, &statement.reads[1].access);
+            return ENTRY + indices as f64 * ELEMENT / 2.0 + vectors(points, 6);
+        }
+        Op::Cast => return ENTRY + points as f64 * ELEMENT / 2.0,
         _ => return ENTRY + points as f64 * ELEMENT,
     };
     if target.is_compiled() { fused + INSTRUCTION } else { 3.0 * fused + ENTRY }
