@@ -371,6 +371,61 @@ class ErringStep(EffectfulStep):
         self.emit(lambda a, b: a * b.matrix_exp()[0, 1], self.pick(), self.weight((2, 2)))
 
 
+class PickingStep(EffectfulStep):
+    """Also reads and writes its values, and tables, at places that move with a clock."""
+
+    def moves(self):
+        return [*super().moves(), *[self.look_up, self.read_at, self.write_at, self.write_at] * 4]
+
+    def place(self, shape, axis, is_window):
+        """A function that gives the next index along one axis of `shape`."""
+        self.changed.append(clock := torch.zeros((), dtype=torch.long))
+        length = self.random.randint(1, shape[axis]) if is_window else 1
+        speed, back = self.random.choice([1, 1, 5]), self.random.choice([0, 0, shape[axis]])
+
+        def index():
+            start = clock.add_(1) // 2 * speed % (shape[axis] - length + 1)
+            return *[slice(None)] * axis, slice(start - back, start + length) if is_window else start - back
+
+        return index
+
+    def place_in(self, operand):
+        shape = self.values[operand].shape
+        return self.place(shape, self.random.randrange(len(shape)), self.random.random() < 0.5)
+
+    def look_up(self):
+        operand = self.pick()
+        shape = list(self.values[operand].shape)
+        shape.insert(axis := self.random.randint(0, len(shape)), self.random.choice([1, 3, 20]))
+        index = self.place(shape, axis, is_window=False)
+        self.emit(lambda a, table: a * table[index()], operand, self.weight(shape))
+
+    def read_at(self):
+        if self.values[operand := self.pick()].ndim:
+            index = self.place_in(operand)
+            self.emit(lambda a: a[index()] * 1, operand)
+
+    def write_at(self):
+        operand, way = self.pick(), self.random.randrange(4)
+        if not self.values[operand].ndim:
+            return
+        index, other = self.place_in(operand), self.place_in(operand)
+
+        def function(old, b):
+            new, at = old.clone(), index()
+            if way == 0:
+                new[at] = old[at].sin() + b.mean()
+            elif way == 1:
+                new[at] = new[at] * 0.5 + new[other()].mean()
+            elif way == 2:
+                new[at] += b.mean() * old[other()].mean()
+            else:
+                new[at] *= b.mean().tanh()
+            return new
+
+        self.emit(function, operand, self.pick())
+
+
 class SampledStep(RandomStep):
     """Draws in several ways, and has complex inputs and outputs. Its first carry is a total of the second."""
 
@@ -419,6 +474,10 @@ def check_samples(seed):
 
 def check_errors(seed):
     check_effects(seed, ErringStep)
+
+
+def check_picks(seed):
+    check_effects(seed, PickingStep)
 
 
 def check_effects(seed, kind=EffectfulStep):
@@ -486,7 +545,8 @@ if __name__ == "__main__":
     os.environ["BLOCKSPARSE_STRICT"] = "1"
     (first_seed, count), mismatches = map(int, sys.argv[1:]), 0
     for each, function in itertools.product(
-        range(first_seed, first_seed + count), (check, check_effects, check_errors, check_samples)
+        range(first_seed, first_seed + count),
+        (check, check_effects, check_errors, check_samples, check_picks),
     ):
         try:
             function(each)

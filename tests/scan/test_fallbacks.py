@@ -327,7 +327,7 @@ def test_a_compiled_function_inside_the_step():
     [
         (lambda x: x + x.detach().view(torch.int64) % 2, "reinterprets"),
         (lambda x: torch.mv(SPARSE, x), "sparse_coo"),
-        (lambda x: (x * 1)[x.argmax()].mul_(2) + x, "indexed by a tensor"),
+        (lambda x: (x * 1)[x.argmax()].exp_() + x, "indexed by a tensor"),
     ],
 )
 def test_what_the_engine_lacks(function, cause):

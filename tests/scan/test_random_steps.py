@@ -1,6 +1,6 @@
 import pytest
 
-from .random_steps import check, check_effects, check_errors, check_samples
+from .random_steps import check, check_effects, check_errors, check_picks, check_samples
 
 
 @pytest.mark.parametrize("seed", [*range(300), 3057, 3324])
@@ -21,3 +21,8 @@ def test_random_step_that_catches_errors(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_step_with_samples_and_complex_sequences(seed):
     check_samples(seed)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_step_that_reads_and_writes_at_moving_places(seed):
+    check_picks(seed)

@@ -51,7 +51,7 @@ def _in_torch(trace: Trace, calls: Iterable[OperatorCall]) -> float:
 
 def _looks_up_rows(trace: Trace, call: OperatorCall) -> bool:
     name, args = private.operator_name(call.operator), call.args
-    if name in ("select", "index_select"):
+    if name in ("select", "narrow", "index_select"):
         return isinstance(args[2], Slot) and args[1] in range(trace.type(args[0]).ndim - 1)
     return name == "embedding" or (name == "index" and args[1][0] is not None)
 

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from ..._native.scan import Sieve
 from .. import torch_private as private
 from .effects import StepRecorder
+from .lstm import is_short_lstm, lstm_by_cells
+from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor
 from .recorder import Recorder, this_thread
-from .rewrites import assign_at_tensor, assigns_at_tensor, index_parts, is_short_lstm, lstm_by_cells
-from .trace import Slot
 
 _EXPOSES = (
     "numpy",
@@ -51,6 +51,7 @@ _FROM_LISTS = {
     Tensor.new,
     Tensor.__setitem__,
 }
+_NARROWS = {torch.narrow, Tensor.narrow}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _GRAPH_EDITS = {Tensor.detach_, torch.detach_, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _RESHAPES = {
@@ -63,6 +64,8 @@ _TAKE_SIZES = {
     *(torch._pad_packed_sequence, torch._reshape_from_tensor),
 }
 _OTHERS = {
+    *CHANGES,
+    *_NARROWS,
     Tensor.__getitem__,
     Tensor.tolist,
     torch.tensordot,
@@ -80,6 +83,10 @@ def _lists_tensor(argument: Any) -> bool:
     )
 
 
+def _is_plain_value(value: Any) -> bool:
+    return type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value))
+
+
 class FunctionWatcher(Sieve, TorchFunctionMode):
     """Sees the calls that read a tensor, or hook into it, without any operator being dispatched.
 
@@ -91,6 +98,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, originals: Mapping[int, Tensor]) -> None:
         self._recorder, self._originals = recorder, originals
+        self._picks = Picks(recorder)
 
     def __enter__(self) -> Self:
         TorchFunctionMode.__enter__(self)  # type: ignore[no-untyped-call]
@@ -132,8 +140,12 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             return self._differentiate(args, kwargs)
         elif func is torch.lstm and is_short_lstm(args):
             return lstm_by_cells(*args)
-        elif func is Tensor.__setitem__ and assigns_at_tensor(*args):
-            return assign_at_tensor(*args)
+        elif func is Tensor.__setitem__ and is_pick(*args[:2]) and _is_plain_value(args[2]):
+            return self._picks.assign(*args)
+        elif func in CHANGES:
+            return self._picks.change(func, args, kwargs)
+        elif func in _NARROWS and narrows_at_tensor(*args):
+            return self._picks.narrow(*args)
         elif func in _FROM_LISTS:
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
@@ -142,7 +154,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             recorder.on_hidden_read("tensor_split")
         elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
             # It reads the least and the greatest index only to check them, as its scatter does again.
-            return self._reading_values(func, args, kwargs)[0]
+            return recorder.reading_values(func, *args, **kwargs)[0]
         return func(*args, **kwargs)
 
     def _read(self, func: Any, args: Any) -> Any:
@@ -176,20 +188,9 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         inputs = [old if old.requires_grad else new for old, new in zip(originals, inputs, strict=True)]
         return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
-    def _reading_values(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Slot]]:
-        """Its result, and the tensors that it read into Python and that no operator took as an index."""
-        recorder = self._recorder
-        recorder.values_read = []
-        try:
-            return func(*args, **kwargs), recorder.values_read
-        except Exception:
-            if isinstance(recorder, StepRecorder):
-                recorder.on_failure(func.__name__)
-            raise
-        finally:
-            recorder.values_read = None
-
     def _index(self, func: Any, args: Any) -> Any:
+        if is_pick(*args):
+            return self._picks.read(*args)
         parts = index_parts(args[1])
         if any(map(_lists_tensor, parts)):
             self._recorder.on_hidden_read("an index made from a list of tensors")
@@ -200,10 +201,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             isinstance(end, Tensor) for end in ends
         ):
             return func(*args)
-        result, unexplained = self._reading_values(func, args, {})
-        if unexplained:
-            self._recorder.on_hidden_read("indexing")
-        return result
+        return self._recorder.index(*args)
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:

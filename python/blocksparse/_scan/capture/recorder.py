@@ -84,10 +84,11 @@ class Recorder(Tape, DispatchMode):
         self.generators: list[torch.Generator] = []
         self.obstacle: str | None = None
         self.is_strict = False
-        # Set while a function runs whose reads of values are understood; see `functions.py`.
+        # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
-        # By autograd node: the tensor that was the index of its `select`.
+        # By autograd node: the tensor that was the index of its `select`, or the start of its `slice`.
         self.index_of_node: dict[int, Slot] = {}
+        # That tensor, while such a node or such a `slice` runs.
         self.pending_index: Slot | None = None
         # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
         self.outsiders: list[Slot] = []
@@ -139,11 +140,33 @@ class Recorder(Tape, DispatchMode):
     def on_error(self, operator: Any, args: Any, kwargs: Any, error: BaseException) -> None:
         """An operator has raised an error, which the step may catch. The trace does not show that it ran."""
 
+    def on_failure(self, name: str) -> None:
+        """A function has raised an error that other values may not raise."""
+
     def on_graph_edit(self, name: str, tensor: Tensor, settings: tuple[Any, ...]) -> None:
         """A tensor is about to be cut from the autograd graph, or joined to it, which no operator shows."""
 
     def on_outside_write(self, operator: Operator, owners: list[Slot]) -> None:
         self.object_to(f"{operator} changes a tensor that outlives the step")
+
+    def reading_values(
+        self, func: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, list[Slot]]:
+        """Its result, and the tensors that it read into Python and that no operator took as an index."""
+        self.values_read = []
+        try:
+            return func(*args, **kwargs), self.values_read
+        except Exception:
+            self.on_failure(func.__name__)
+            raise
+        finally:
+            self.values_read = None
+
+    def index(self, tensor: Tensor, index: Any) -> Tensor:
+        item, unexplained = self.reading_values(Tensor.__getitem__, tensor, index)
+        if unexplained:
+            self.on_hidden_read("indexing")
+        return item
 
     def tensor(self, slot: Slot) -> Tensor:
         return self.tensors[slot.index]
@@ -271,16 +294,26 @@ class Recorder(Tape, DispatchMode):
     def _retire(self, tensor: Tensor) -> None:
         self.tensors[self.slots.pop(id(tensor)).index] = tensor.detach()
 
-    def _with_tensor_index(self, operator: Operator, encoded: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _with_tensor_index(
+        self, operator: Operator, args: tuple[Any, ...]
+    ) -> tuple[Operator, tuple[Any, ...]]:
         """`x[i]` with a 0-d tensor reads it into Python. Put the tensor back, here and in the backward."""
+        index = self.pending_index
         if operator is aten.select.int and self.values_read:
             index = self.values_read.pop()
-            if torch.is_grad_enabled() and self.tensor(encoded[0]).requires_grad:
-                self.index_of_node[private.next_node_number() - 1] = index
-            return (*encoded[:2], index)
-        if operator is aten.select_backward.default and self.pending_index is not None:
-            return (*encoded[:3], self.pending_index)
-        return encoded
+            args = (*args[:2], index)
+        elif index is not None and operator is aten.slice.Tensor:
+            operator, args = aten.narrow.Tensor, (*args[:2], index, args[3] - args[2])
+        elif index is not None and operator is aten.select_backward.default:
+            return operator, (*args[:3], index)
+        elif index is not None and operator is aten.slice_backward.default:
+            # The length is the gradient's.
+            return operator, (*args[:3], index, None, 1)
+        else:
+            return operator, args
+        if torch.is_grad_enabled() and self.tensor(args[0]).requires_grad:
+            self.index_of_node[private.next_node_number() - 1] = index
+        return operator, args
 
     def _record(self, facts: Facts, args: Any, kwargs: Any) -> Any:
         operator = facts.operator
@@ -297,7 +330,7 @@ class Recorder(Tape, DispatchMode):
             self.encode_named(kwargs, rules.takes_numbers),
         )
         if self.values_read or self.pending_index:
-            encoded = self._with_tensor_index(operator, encoded)
+            operator, encoded = self._with_tensor_index(operator, encoded)
         if writes:
             self._check_writes(OperatorCall(operator, encoded, named, (), False, None))
         if facts.reshapes_in_place:

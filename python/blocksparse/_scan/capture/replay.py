@@ -1,15 +1,26 @@
 """Runs recorded operators again in torch: the step as it was, whatever has happened to its Python state since."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..torch_private import Operator
 from .operators import aten, facts_of
 from .trace import Constants, OperatorCall, Slot, Trace, as_results
 
-# The position of the index, where one that was a tensor stays one in the trace.
-_INDEX_AT = {aten.select.int: 2, aten.select_backward.default: 3}
+
+def _read_index(operator: Operator, args: list[Any]) -> None:
+    """An index that was a tensor stays one in the trace, and these operators want numbers."""
+    if operator is aten.select.int:
+        args[2] = int(args[2])
+    elif operator is aten.select_backward.default:
+        args[3] = int(args[3])
+    elif operator is aten.slice_backward.default and isinstance(args[3], Tensor):
+        gradient, sizes, axis, start = *args[:3], int(args[3])
+        start += sizes[axis] * (start < 0)
+        args[3:5] = start, start + gradient.shape[axis]
 
 
 def replay(
@@ -28,8 +39,7 @@ def replay(
                 tensors[slot] = tensors[slot].copy_(outcome) if slot in tensors else outcome.clone()
         elif not facts_of(call.operator).is_read:
             args, kwargs = call.decoded(resolve)
-            if call.operator in _INDEX_AT:
-                args[_INDEX_AT[call.operator]] = int(args[_INDEX_AT[call.operator]])
+            _read_index(call.operator, args)
             with torch.set_grad_enabled(call.grad_enabled):
                 results = as_results(call.operator(*args, **kwargs))
             tensors.update((slot, result) for slot, result in zip(call.results, results, strict=True) if slot)

@@ -22,6 +22,8 @@ from .value import Value
 
 _DEEPEST_DECOMPOSITION = 8
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+# Views whose place may be a tensor.
+_PICKS = aten.select.int, aten.narrow.Tensor
 # Their floats are read when the noise is drawn.
 _DRAWS_WITH_NUMBERS = {"bernoulli", "normal", "uniform", "exponential"}
 
@@ -96,12 +98,11 @@ class Lowering:
                 raise type(refusal)(f"{call.operator}: {refusal}", position) from refusal
 
     def lower_call(self, position: int, call: OperatorCall) -> None:
-        if call.operator is aten.select.int and isinstance(call.args[2], Slot) and call.results[0]:
-            source, axis, index = decode(call.args, self.resolve)
-            select = ops.lowering_of("select")
-            planes = [select(self.context(call), plane, axis, index) for plane in planes_of(source)]
-            self.contents.bind(call.results[0], from_planes(planes))
-            self.contents.freeze(call.args[0])
+        if call.operator in _PICKS and isinstance(call.args[2], Slot) and call.results[0]:
+            source, *others = decode(call.args, self.resolve)
+            pick = ops.lowering_of(private.operator_name(call.operator))
+            planes = [pick(self.context(call), plane, *others) for plane in planes_of(source)]
+            self.contents.bind_picked(call.results[0], from_planes(planes))
         elif self._is_view(call):
             for slot in filter(None, call.results):
                 self.contents.bind_view(slot, call.args[0])

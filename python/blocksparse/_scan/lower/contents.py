@@ -1,5 +1,7 @@
 """What each tensor of a trace holds. A complex tensor is two real ones, and so is its memory."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -82,8 +84,10 @@ class Contents:
     def __init__(self, types: Sequence[TensorType]) -> None:
         self._types = types
         self._storages: dict[Slot, Storage | _Interleaved] = {}
-        # Memory that has a copy where torch has a view, so that a write would miss the other side.
-        self._frozen: set[int] = set()
+        # By memory.
+        self._writes: Counter[int] = Counter()
+        # Items that a tensor picked are copies, where torch has views. Each holds until its memory is written again.
+        self._writes_at_pick: dict[Storage | _Interleaved, int] = {}
 
     def _signed(self, slot: Slot, planes: Sequence[Value]) -> list[Value]:
         """torch negates and conjugates lazily, by flags on a view."""
@@ -99,8 +103,9 @@ class Contents:
     def bind_view(self, slot: Slot, base: Slot) -> None:
         self._storages[slot] = self._storage(base)
 
-    def freeze(self, slot: Slot) -> None:
-        self._frozen.add(self._types[slot.index].memory)
+    def bind_picked(self, slot: Slot, value: Value | Complex) -> None:
+        self.bind(slot, value)
+        self._writes_at_pick[self._storage(slot)] = self._writes[self._types[slot.index].memory]
 
     def _storage(self, slot: Slot) -> Storage | _Interleaved:
         if slot not in self._storages:
@@ -109,12 +114,17 @@ class Contents:
 
     def read(self, slot: Slot) -> Value | Complex:
         like, storage = self._types[slot.index], self._storage(slot)
+        if self._writes_at_pick.get(storage, math.inf) < self._writes[like.memory]:
+            raise Declined(
+                "it reads an item that was indexed by a tensor, after a write that may have changed it"
+            )
         planes = self._signed(slot, [storage.read(each) for each in _real_geometries(like)])
         return from_planes([plane.labelled(like.dtype.to_real()) for plane in planes])
 
     def write(self, slot: Slot, value: Value | Complex) -> None:
         like = self._types[slot.index]
-        if like.memory in self._frozen:
-            raise Declined("it writes to a tensor that was indexed by a tensor")
+        if self._storage(slot) in self._writes_at_pick:
+            raise Declined("it writes through an item that was indexed by a tensor")
+        self._writes[like.memory] += 1
         for geometry, plane in zip(_real_geometries(like), self._signed(slot, planes_of(value)), strict=True):
             self._storage(slot).write(geometry, plane)

@@ -216,11 +216,14 @@ def _plane_by_plane(name: str, takes_indices: bool) -> None:
 
 
 _LINEAR = (
-    "neg sum mean cumsum trace cat stack flip roll repeat tril triu diag_embed diagonal_backward slice_backward "
-    "slice_scatter zero zeros zeros_like new_zeros _efficientzerotensor empty empty_like new_empty empty_strided "
+    "neg sum mean cumsum trace cat stack flip roll repeat tril triu diag_embed diagonal_backward slice_scatter "
+    "zero zeros zeros_like new_zeros _efficientzerotensor empty empty_like new_empty empty_strided "
     "new_empty_strided"
 )
-_INDEXING = "gather scatter_add index index_select index_put _index_put_impl select_backward select_scatter"
+_INDEXING = (
+    "gather scatter_add index index_select index_put _index_put_impl "
+    "select_backward select_scatter slice_backward"
+)
 for _name in _LINEAR.split():
     _plane_by_plane(_name, takes_indices=False)
 for _name in _INDEXING.split():

@@ -10,7 +10,7 @@ from ..assemble import put, take
 from ..dtypes import common_dtype
 from ..table import Context, Group, as_value
 from ..value import Value, broadcast_shape, where
-from .structure import wrapped_index, zeros
+from .structure import window_index, wrapped_index, zeros
 
 entry = Group("Indexing")
 
@@ -42,6 +42,12 @@ def index_select(context: Context, x: Value, dim: int, index: Value) -> Value:
 def select_by_tensor(context: Context, x: Value, dim: int, index: Value) -> Value:
     """With any other index it is a view, and needs no entry."""
     return take(x, dim, _along(wrapped_index(index, x.shape[dim]), x, dim)).select(dim, 0)
+
+
+@entry("narrow")
+def narrow_by_tensor(context: Context, x: Value, dim: int, start: Value, length: int) -> Value:
+    """Likewise."""
+    return take(x, dim, window_index(start, x.shape[dim], context.shape, dim))
 
 
 @entry("embedding")

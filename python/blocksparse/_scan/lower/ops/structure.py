@@ -6,6 +6,7 @@ from typing import Any
 from ...errors import Declined
 from ..assemble import concatenate, insert, put
 from ..dtypes import narrowed
+from ..graph import Shape
 from ..table import Context, Group
 from ..value import Value, iota, where
 
@@ -191,8 +192,12 @@ def slice_scatter(
 
 @entry("slice_backward")
 def slice_backward(
-    context: Context, grad: Value, _: list[int], dim: int, start: int, end: int, step: int
+    context: Context, grad: Value, _: list[int], dim: int, start: Value | int, end: int, step: int
 ) -> Value:
+    if isinstance(start, Value):
+        return put(
+            zeros(context), dim, window_index(start, context.shape[dim], grad.shape, dim), grad, add=True
+        )
     return (
         grad
         if grad.shape == context.shape
@@ -230,6 +235,13 @@ def unfold_backward(context: Context, grad: Value, _: list[int], dim: int, size:
         region = partial(Value.narrow, axis=dim, start=at, length=windows, step=step)
         total += insert(zeros(context), region, grad.select(-1, at))
     return narrowed(total, context.dtype)
+
+
+def window_index(start: Value, size: int, shape: Shape, dim: int) -> Value:
+    """The places of a window of `shape` along an axis of `size`. The look-up that takes them checks them."""
+    start, dim = start.to("i64"), dim % len(shape)
+    places = where(start < 0, start + size, start) + iota(start.graph, shape[dim], "i64")
+    return places.strided(shape, [places.strides[0] * (axis == dim) for axis in range(len(shape))])
 
 
 def wrapped_index(index: Value, length: int) -> Value:

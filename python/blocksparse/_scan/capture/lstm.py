@@ -1,47 +1,12 @@
-"""Functions that are spelt another way while a step is recorded, with the same result."""
+"""`torch.lstm`, spelt as its cells while a step is recorded, with the same result."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._native.scan import is_basic_index
-from .. import torch_private as private
-
 # A longer sequence is better left to torch's fused kernel.
 _MOST_LSTM_TOKENS = 16
-
-
-def index_parts(index: Any) -> tuple[Any, ...]:
-    return index if type(index) is tuple else (index,)
-
-
-def _is_position(part: Any) -> bool:
-    return type(part) is Tensor and part.ndim == 0 and part.dtype in (torch.int32, torch.int64)
-
-
-def assigns_at_tensor(target: Tensor, index: Any, value: Any) -> bool:
-    parts = index_parts(index)
-    return (
-        any(map(_is_position, parts))
-        and all(_is_position(part) or is_basic_index(part) for part in parts)
-        and private.is_plain(target)
-        and (type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value)))
-    )
-
-
-def assign_at_tensor(target: Tensor, index: Any, value: Any) -> None:
-    """`t[i] = v` with a 0-d tensor `i`, as in a ring buffer, without reading `i` into Python as torch does."""
-    parts = index_parts(index)
-    view = target[tuple(slice(None) if _is_position(part) else part for part in parts)]
-    kept = [part for part in parts if type(part) is not int]
-    gap = next((at for at, part in enumerate(kept) if part is ...), len(kept))
-    axes = [at if at < gap else at - len(kept) for at, part in enumerate(kept) if _is_position(part)]
-    # The copy is for a value that is a view of the target.
-    value = value.to(view, copy=True) if isinstance(value, Tensor) else view.new_full((), value)
-    while value.ndim > view.ndim - len(axes) and value.shape[0] == 1:
-        value = value.squeeze(0)
-    view.movedim(axes, list(range(len(axes)))).index_put_(tuple(filter(_is_position, parts)), value)
 
 
 def is_short_lstm(args: Any) -> bool:
