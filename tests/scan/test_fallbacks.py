@@ -51,7 +51,7 @@ def hooked(x):
         lambda x: x * float(np.asarray(x.detach())[0]),
         lambda x: x + torch.from_dlpack(x.detach()),
         lambda x: x * str(x).count("-"),
-        lambda x: x * torch.tensor([x[0].detach()]),
+        lambda x: x * torch.tensor([x[:1].detach()]),
         lambda x: x * torch.Tensor([x[0].detach()]),
         lambda x: x[None][:, [x.argmax(), x.argmin(), x.argmax()]][0],
         lambda x: x[: x.argmax() + 1].sum(),

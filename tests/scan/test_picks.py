@@ -31,6 +31,7 @@ WINDOWS = {
 }
 READS = WINDOWS | {
     "of a window": lambda x, t: x[t : t + 4][t % 2 : t % 2 + 2],
+    "by select": lambda x, t: x.select(1, t) * torch.select(x, -1, -t),
     "by narrow": lambda x, t: x.narrow(1, t, 3),
     "by narrow from the end": lambda x, t: torch.narrow(x, -1, -t - 3, 3),
 }

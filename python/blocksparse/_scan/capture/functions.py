@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..._native.scan import Sieve
 from .. import torch_private as private
+from .constructors import CONSTRUCTORS, construct
 from .effects import StepRecorder
 from .lstm import is_short_lstm, lstm_by_cells
-from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor
+from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor, selects_at_tensor
 from .recorder import Recorder, this_thread
 
 _EXPOSES = (
@@ -52,6 +53,7 @@ _FROM_LISTS = {
     Tensor.__setitem__,
 }
 _NARROWS = {torch.narrow, Tensor.narrow}
+_SELECTS = {torch.select, Tensor.select}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _GRAPH_EDITS = {Tensor.detach_, torch.detach_, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _RESHAPES = {
@@ -65,7 +67,9 @@ _TAKE_SIZES = {
 }
 _OTHERS = {
     *CHANGES,
+    *CONSTRUCTORS,
     *_NARROWS,
+    *_SELECTS,
     Tensor.__getitem__,
     Tensor.tolist,
     torch.tensordot,
@@ -146,6 +150,10 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             return self._picks.change(func, args, kwargs)
         elif func in _NARROWS and narrows_at_tensor(*args):
             return self._picks.narrow(*args)
+        elif func in _SELECTS and selects_at_tensor(*args):
+            return self._picks.select(*args)
+        elif func in CONSTRUCTORS and (made := construct(func, args, kwargs)) is not None:
+            return made
         elif func in _FROM_LISTS:
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):

@@ -52,6 +52,12 @@ def narrows_at_tensor(*args: Any) -> bool:
     )
 
 
+def selects_at_tensor(*args: Any) -> bool:
+    """Of the arguments of `select`."""
+    is_usual = len(args) == 3 and is_position(args[2]) and type(args[1]) is int
+    return is_usual and _is_seen_as_it_is(args[0]) and -args[0].ndim <= args[1] < args[0].ndim
+
+
 def is_pick(target: Tensor, index: Any) -> bool:
     parts = index_parts(index)
     return (
@@ -136,6 +142,9 @@ class Picks:
         finally:
             recorder.pending_index = before
 
+    def select(self, target: Tensor, axis: int, position: Tensor) -> Tensor:
+        return self.read(target, (slice(None),) * (axis % target.ndim) + (position,))
+
     def read(self, target: Tensor, index: Any, is_changed: bool = False) -> Tensor:
         """`target[index]`, for an index that `is_pick`. It is a view, as in torch."""
         recorder = self._recorder
@@ -145,7 +154,7 @@ class Picks:
                 if is_window(part):
                     item = self.narrow(item, axis, *_extent(part, item.shape[axis]))
                 else:
-                    item = recorder.index(item, (slice(None),) * axis + (part,))
+                    item = self.select(item, axis, part)
         else:
             item = recorder.index(target, index)
         setting, time = self._setting(target, index), len(recorder.calls)
