@@ -1,9 +1,11 @@
 """Indexing by 0-d tensors that change from step to step: positions and windows, read, assigned, changed in place."""
 
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from blocksparse import FallbackWarning, UnsupportedError, scan
 from blocksparse.nn import Scan
@@ -160,8 +162,74 @@ def test_windows_in_a_module_and_to_second_order():
     assert_same(found[1:], [found[0]] * 2)
 
 
+ITEMS = {
+    "position": lambda x, t: x[t],
+    "position among indices": lambda x, t: x[t, torch.tensor([1, 1, 5])],
+    "window": lambda x, t: x[:, t : t + 2],
+    "narrow": lambda x, t: x.narrow(0, t, 2),
+    "select": lambda x, t: x.select(1, t),
+}
+each_item = pytest.mark.parametrize("item", ITEMS.values(), ids=ITEMS)
+
+
+@each_item
+def test_an_item_of_a_view_whose_base_has_been_written(item):
+    table = cube()
+
+    def step(h, t):
+        view = (table * 1).view(12, -1)
+        view[0] = h
+        return item(view, t).sin().mean(), None
+
+    assert_equals_loop(step, leaf(), TIMES, [table])
+
+
+@each_item
+def test_an_index_that_moves_on_after_it_was_used(item):
+    table, found = cube(), []
+    for run in python_loop, native:
+        place = torch.tensor(0)
+
+        def step(ring, x, place=place):
+            y, ring = item(table, place).sum() * x, ring.clone()
+            ring[place] = y
+            ring[:, place] += x
+            place.add_(1).remainder_(9)
+            return ring, y
+
+        result = run(step, table * 1, torch.arange(STEPS, dtype=torch.float64))
+        found.append([result, place, gradients(result, [table])])
+    assert_same(found[1], found[0])
+
+
+def test_an_index_that_is_a_part_of_its_target():
+    def step(parents, t):
+        parents = parents.clone()
+        parents[parents[t]] = t
+        return parents, None
+
+    assert_equals_loop(step, torch.arange(9).roll(2), TIMES)
+
+
+@each_item
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_step_that_differentiates_through_an_item(item, order):
+    table = cube()
+
+    def step(h, t):
+        z = h * 1
+        slope = (item(z, t).sin() * item(table, 8 - t)).sum()
+        for _ in range(order):
+            (slope,) = torch.autograd.grad(slope.square().sum(), z, create_graph=True)
+        return h + 0.1 * slope.tanh(), None
+
+    init = leaf(12, 12, 12, scale=0.3)
+    results = [run(step, init, TIMES[:12]) for run in (native, python_loop)]
+    assert_same(*[[each, gradients(each, [init, table])] for each in results], 1e-7)
+
+
 def assert_is_left_to_the_loop(step, init, xs, cause):
-    inputs, expected = [init], python_loop(step, init, xs)
+    inputs, expected = [init] * init.requires_grad, python_loop(step, init, xs)
     with pytest.raises(UnsupportedError, match=cause):
         native(step, init, xs)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
@@ -174,6 +242,76 @@ def test_a_window_that_the_end_cuts_short():
         return x * 0.9, x[t : t + 5].sum()
 
     assert_is_left_to_the_loop(step, cube(), TIMES, "not as in its first steps")
+
+
+def with_a_tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.detach()))).tangent
+
+
+DERIVATIVES = {
+    "grad": lambda function, x: torch.func.grad(function)(x),
+    "grad under vmap": lambda function, x: torch.vmap(torch.func.grad(function))(x[None])[0],
+    "jvp": lambda function, x: torch.func.jvp(function, (x,), (x,))[1],
+    "forward mode": with_a_tangent,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@each_item
+def test_other_derivatives_through_an_item_follow_its_place(derivative, item):
+    def step(h, t):
+        return h + 0.01 * DERIVATIVES[derivative](lambda x: item(x, t).sin().sum(), h), None
+
+    init, times = cube().detach(), TIMES.repeat(8)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        assert_same(scan(step, init, times), python_loop(step, init, times))
+    with suppress(UnsupportedError):
+        assert_same(native(step, init, times), python_loop(step, init, times))
+
+
+def assigns(x, t):
+    x[:, t] = 1.0
+
+
+def adds(x, t):
+    x[:, t] += 1
+
+
+def puts(x, t):
+    x.index_put_((torch.arange(12), t[None]), x.new_ones(()))
+
+
+@pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded")
+@pytest.mark.parametrize("write", [assigns, adds, puts])
+def test_a_write_to_an_expanded_tensor_reaches_all_its_copies(write):
+    def step(h, t):
+        copies = (h * 0.5)[:, None].expand(12, 9)
+        write(copies, t)
+        return copies.sum(1) / 9, None
+
+    causes = "not as in its first steps|indexed by a tensor|share their memory"
+    assert_is_left_to_the_loop(step, leaf(12).detach(), TIMES, causes)
+
+
+def reshapes_an_item_in_place(x, t):
+    return x[t].unsqueeze_(0).sum()
+
+
+def reshapes_the_target_in_place(x, t):
+    other = x * 1
+    item = other[t]
+    other.unsqueeze_(0)
+    return item.sum()
+
+
+def reads_at_a_fixed_offset(x, t):
+    return x[t].as_strided((2,), (1,), 1).sum()
+
+
+def reads_the_offset(x, t):
+    return x.sum() * x[t].storage_offset()
 
 
 def reads_an_item_after_a_write(x, t):
@@ -205,6 +343,10 @@ def adds_what_overlaps_the_item(x, t):
 @pytest.mark.parametrize(
     "use",
     [
+        reshapes_an_item_in_place,
+        reshapes_the_target_in_place,
+        reads_at_a_fixed_offset,
+        reads_the_offset,
         reads_an_item_after_a_write,
         moves_the_index_before_the_write,
         reshapes_the_item_before_the_write,

@@ -212,6 +212,13 @@ def in_functorch_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def unbatched(tensor: Tensor) -> Tensor:
+    """What lies inside the outermost wrappers of `vmap`."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def in_dual_level() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 

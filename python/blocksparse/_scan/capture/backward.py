@@ -78,7 +78,7 @@ def record_backward(
             ends = [(node, index) for index in range(len(private.node_inputs(node)))]
             slots = [None if edge in inputs else destinations.get(edge) for edge in ends]
             start = len(recorder.calls)
-            recorder.pending_index = recorder.index_of_node.get(private.node_number(node))
+            recorder.pending_index = recorder.index_of_node.get(node)
             returned = _call(node, [None if slot is None else recorder.tensor(slot) for slot in slots])
             gradients = tuple(
                 (recorder.slot(gradient), destination)

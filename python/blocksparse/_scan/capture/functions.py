@@ -71,6 +71,7 @@ _OTHERS = {
     *_NARROWS,
     *_SELECTS,
     Tensor.__getitem__,
+    Tensor.storage_offset,
     Tensor.tolist,
     torch.tensordot,
     torch.nn.functional.one_hot,
@@ -133,6 +134,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             recorder.on_hidden_read("printing")
         elif func is Tensor.__getitem__:
             return self._index(func, args)
+        elif func is Tensor.storage_offset and recorder.has_picked_from(args[0]):
+            recorder.on_hidden_read("storage_offset() of what was indexed by a tensor")
         elif func is Tensor.tolist:
             self._read_contents(args[0])
         elif func in _TAKE_SIZES and getattr(args[1:] and args[1], "dtype", None) is torch.int64:
@@ -194,7 +197,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         # One leaf of the carry may have been made from another, and that path counts.
         originals = [self._originals.get(id(each), each) for each in inputs]
         inputs = [old if old.requires_grad else new for old, new in zip(originals, inputs, strict=True)]
-        return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
+        with self._picks.differentiating():
+            return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
     def _index(self, func: Any, args: Any) -> Any:
         if is_pick(*args):
@@ -205,8 +209,12 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         ends = [
             end for part in parts if isinstance(part, slice) for end in (part.start, part.stop, part.step)
         ]
-        if not any(isinstance(part, Tensor) for part in parts) or any(
-            isinstance(end, Tensor) for end in ends
+        # A tangent, or a gradient of `torch.func`, would be indexed by the number too. It then needs a guard.
+        if (
+            not any(isinstance(part, Tensor) for part in parts)
+            or any(isinstance(end, Tensor) for end in ends)
+            or private.in_dual_level()
+            or not private.is_plain(private.unbatched(args[0]))
         ):
             return func(*args)
         return self._recorder.index(*args)

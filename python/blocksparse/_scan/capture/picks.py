@@ -3,6 +3,8 @@
 Torch reads such a tensor into Python, and the number differs from step to step. Here it stays in the trace.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from ..._native.scan import is_basic_index
 from .. import torch_private as private
 from .operators import written_slots
 from .recorder import Recorder
-from .trace import Slot
+from .trace import Slot, may_overlap_itself
 
 _CHANGES = "add_ sub_ mul_ div_ __idiv__ __iand__ __ior__ __ixor__ copy_ fill_ zero_ clamp_ lerp_"
 # The methods that may change a picked item in place.
@@ -38,7 +40,7 @@ def _is_moving(part: Any) -> bool:
 
 def _is_seen_as_it_is(target: Tensor) -> bool:
     """The recorder sees only what lies inside the wrappers of `torch.func`."""
-    return private.is_plain(target) and not private.in_functorch_transform()
+    return private.is_plain(target) and not private.in_functorch_transform() and not private.in_dual_level()
 
 
 def narrows_at_tensor(*args: Any) -> bool:
@@ -89,6 +91,11 @@ def _extent(window: slice, size: int) -> tuple[Tensor, int]:
     return start.clamp(max=size - length), length
 
 
+def _overlaps_itself(target: Tensor) -> bool:
+    """Torch writes to the item alone, and `_put` to all of the target."""
+    return may_overlap_itself(target.shape, target.stride())
+
+
 def _put(target: Tensor, index: Any, value: Tensor | float) -> None:
     """`target[index] = value`, for an index that `is_pick`."""
     view, moving = _fixed_view(target, index)
@@ -107,7 +114,9 @@ def _put(target: Tensor, index: Any, value: Tensor | float) -> None:
         value = value.expand([windows[axis][1] if axis in windows else view.shape[axis] for axis in left])
         value = value.movedim([left.index(axis) for axis in windows], list(range(len(windows))))
     axes = [*windows, *positions]
-    view.movedim(axes, list(range(len(axes)))).index_put_((*grids, *positions.values()), value)
+    # Autograd keeps the positions, which the step may change, and which may be a part of the target.
+    places = *grids, *map(Tensor.clone, positions.values())
+    view.movedim(axes, list(range(len(axes)))).index_put_(places, value)
 
 
 class _Pick(NamedTuple):
@@ -136,7 +145,7 @@ class Picks:
 
     def narrow(self, target: Tensor, axis: int, start: Tensor, length: int) -> Tensor:
         recorder = self._recorder
-        before, recorder.pending_index = recorder.pending_index, recorder.slot(start)
+        before, recorder.pending_index = recorder.pending_index, recorder.slot(start.clone())
         try:
             return recorder.reading_values(Tensor.narrow, target, axis, start, length)[0]
         finally:
@@ -165,8 +174,26 @@ class Picks:
         """`x[i] += y` ends by assigning the item to its own place, which needs no second write."""
         pick = self._picks.get(self._recorder.known_slot(value)) if isinstance(value, Tensor) else None
         is_latest = pick is not None and pick.is_changed and pick.time == len(self._recorder.calls)
-        if not (pick and is_latest and pick.target is target and pick.index is index):
+        if _overlaps_itself(target):
+            target[index] = value
+        elif not (pick and is_latest and pick.target is target and pick.index is index):
             _put(target, index, value)
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """For a backward that runs inside the step: each node of a pick runs with its index."""
+        recorder = self._recorder
+
+        def setter(index: Slot | None) -> Callable[..., None]:
+            return lambda *_: setattr(recorder, "pending_index", index)
+
+        with ExitStack() as stack:
+            for node, index in recorder.index_of_node.items():
+                stack.enter_context(node.register_prehook(setter(index)))
+                stack.enter_context(node.register_hook(setter(None)))
+            stack.callback(recorder.find_indexed_nodes)
+            stack.callback(setter(None))
+            yield
 
     def _setting(self, target: Tensor, index: Any) -> tuple[Any, ...]:
         return *map(self._recorder.known_slot, [target, *_tensors_in(index)]), torch.is_grad_enabled()
@@ -189,6 +216,7 @@ class Picks:
         if (
             pick is None
             or not self._is_current(pick)
+            or _overlaps_itself(pick.target)
             or any(private.share_memory(each, pick.target) for each in [*others, *_tensors_in(pick.index)])
         ):
             return method(*args, **kwargs)

@@ -30,6 +30,18 @@ _DETACH, _LIFT_FRESH, _ITEM = aten.detach.default, aten.lift_fresh.default, aten
 _AS_STRIDED = aten.as_strided.default
 _PLAIN = frozenset((int, bool, str, NoneType, torch.dtype, torch.device, torch.layout, torch.memory_format))
 
+# `x[i]` with a 0-d tensor reads it into Python. These put it back, in the forward operator and in its derivatives.
+_WITH_INDEX: dict[Operator, Callable[[Any, Slot], tuple[Operator, tuple[Any, ...]]]] = {
+    aten.select.int: lambda args, index: (aten.select.int, (*args[:2], index)),
+    aten.select_backward.default: lambda args, index: (aten.select_backward.default, (*args[:3], index)),
+    aten.slice.Tensor: lambda args, index: (aten.narrow.Tensor, (*args[:2], index, args[3] - args[2])),
+    # The length is the gradient's.
+    aten.slice_backward.default: lambda args, index: (
+        aten.slice_backward.default,
+        (*args[:3], index, None, 1),
+    ),
+}
+
 
 class _Thread(threading.local):
     recordings = 0
@@ -86,9 +98,12 @@ class Recorder(Tape, DispatchMode):
         self.is_strict = False
         # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
-        # By autograd node: the tensor that was the index of its `select`, or the start of its `slice`.
-        self.index_of_node: dict[int, Slot] = {}
-        # That tensor, while such a node or such a `slice` runs.
+        # The results of operators that took a tensor as their index, each with it.
+        self._indexed: list[tuple[Tensor, Slot]] = []
+        # The same by autograd node, for so many of them.
+        self.index_of_node: dict[Any, Slot] = {}
+        self._nodes_found = 0
+        # The index, while such a node runs, or a `narrow`.
         self.pending_index: Slot | None = None
         # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
         self.outsiders: list[Slot] = []
@@ -161,6 +176,17 @@ class Recorder(Tape, DispatchMode):
             raise
         finally:
             self.values_read = None
+            self.find_indexed_nodes()
+
+    def find_indexed_nodes(self) -> None:
+        """Autograd gives a result its node only once the operator has left the recorder."""
+        for result, index in self._indexed[self._nodes_found :]:
+            if result.grad_fn is not None:
+                self.index_of_node[result.grad_fn] = index
+        self._nodes_found = len(self._indexed)
+
+    def has_picked_from(self, tensor: Tensor) -> bool:
+        return any(private.share_memory(tensor, result) for result, _ in self._indexed)
 
     def index(self, tensor: Tensor, index: Any) -> Tensor:
         item, unexplained = self.reading_values(Tensor.__getitem__, tensor, index)
@@ -195,6 +221,8 @@ class Recorder(Tape, DispatchMode):
         self.tensors.clear()
         self.slots.clear()
         self._detached.clear()
+        self._indexed.clear()
+        self.index_of_node.clear()
 
     def known_slot(self, tensor: Tensor) -> Slot | None:
         return self.slots.get(id(tensor))
@@ -294,26 +322,16 @@ class Recorder(Tape, DispatchMode):
     def _retire(self, tensor: Tensor) -> None:
         self.tensors[self.slots.pop(id(tensor)).index] = tensor.detach()
 
-    def _with_tensor_index(
-        self, operator: Operator, args: tuple[Any, ...]
-    ) -> tuple[Operator, tuple[Any, ...]]:
-        """`x[i]` with a 0-d tensor reads it into Python. Put the tensor back, here and in the backward."""
-        index = self.pending_index
+    def _copy_of(self, slot: Slot) -> Slot:
+        copy = self.add(tensor := self.tensor(slot).clone())
+        self.calls.append(OperatorCall(aten.clone.default, (slot,), (), (copy,), False, tensor.dtype))
+        return copy
+
+    def _index_for(self, operator: Operator) -> Slot | None:
+        """The tensor whose value the operator was given as a number. The step may change it later, so it is a copy."""
         if operator is aten.select.int and self.values_read:
-            index = self.values_read.pop()
-            args = (*args[:2], index)
-        elif index is not None and operator is aten.slice.Tensor:
-            operator, args = aten.narrow.Tensor, (*args[:2], index, args[3] - args[2])
-        elif index is not None and operator is aten.select_backward.default:
-            return operator, (*args[:3], index)
-        elif index is not None and operator is aten.slice_backward.default:
-            # The length is the gradient's.
-            return operator, (*args[:3], index, None, 1)
-        else:
-            return operator, args
-        if torch.is_grad_enabled() and self.tensor(args[0]).requires_grad:
-            self.index_of_node[private.next_node_number() - 1] = index
-        return operator, args
+            return self._copy_of(self.values_read.pop())
+        return self.pending_index if operator in _WITH_INDEX else None
 
     def _record(self, facts: Facts, args: Any, kwargs: Any) -> Any:
         operator = facts.operator
@@ -329,13 +347,17 @@ class Recorder(Tape, DispatchMode):
             self.encode(args, rules.takes_numbers),
             self.encode_named(kwargs, rules.takes_numbers),
         )
-        if self.values_read or self.pending_index:
-            operator, encoded = self._with_tensor_index(operator, encoded)
+        index = self._index_for(operator) if self.values_read or self.pending_index else None
+        if index is not None:
+            operator, encoded = _WITH_INDEX[operator](encoded, index)
         if writes:
             self._check_writes(OperatorCall(operator, encoded, named, (), False, None))
         if facts.reshapes_in_place:
             if encoded[0] in self.captured:
                 self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
+            if args[0].requires_grad and self.has_picked_from(args[0]):
+                # Autograd then makes the item's node anew, with its place as a number.
+                self.object_to(f"{operator} changes a tensor that was indexed by a tensor")
             self._retire(args[0])
 
         if draws:
@@ -352,6 +374,8 @@ class Recorder(Tape, DispatchMode):
             (detail,) = self.encode([returned], True)
         else:
             results, detail = self.results(operator, returned)
+        if index is not None:
+            self._indexed.append((returned, index))
         if rules.static_argument is not None:
             detail = self._contents(encoded[rules.static_argument])
         elif operator is _AS_STRIDED:

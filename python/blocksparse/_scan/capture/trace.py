@@ -99,6 +99,16 @@ class NodeCall(NamedTuple):
     gradients: tuple[tuple[Slot, Slot], ...]
 
 
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may be one in memory, as after `expand` or `unfold`."""
+    span = 1
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent > 1 and stride < span:
+            return 0 not in shape
+        span += (extent - 1) * stride
+    return False
+
+
 class TensorType(NamedTuple):
     """All of a tensor but its values."""
 

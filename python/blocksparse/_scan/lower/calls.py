@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import torch_private as private
 from ..capture.operators import Rules, aten, facts_of, written_slots
 from ..capture.recorder import Recorder
-from ..capture.trace import Number, OperatorCall, Slot, TensorType, as_results, decode
+from ..capture.trace import Number, OperatorCall, Slot, TensorType, as_results, decode, may_overlap_itself
 from ..errors import Declined, bugs_as_defects
 from ..torch_private import Operator
 from . import ops
@@ -104,10 +104,19 @@ class Lowering:
             planes = [pick(self.context(call), plane, *others) for plane in planes_of(source)]
             self.contents.bind_picked(call.results[0], from_planes(planes))
         elif self._is_view(call):
+            has_offset = (
+                _functional_name(call.operator) == "as_strided"
+                and call.argument(3, "storage_offset") is not None
+            )
+            if has_offset and self.contents.is_picked(call.args[0]):
+                raise Declined("it takes a fixed place for an item that was indexed by a tensor")
             for slot in filter(None, call.results):
                 self.contents.bind_view(slot, call.args[0])
         else:
             written = written_slots(call)
+            overlap = any(may_overlap_itself(*self.types[slot.index][:2]) for slot in written)
+            if overlap and _functional_name(call.operator) not in ("fill", "zero"):
+                raise Declined("it writes to a tensor whose elements share their memory")
             for slot, value in self.results_of(position, call).items():
                 (self.contents.write if slot in written else self.contents.bind)(slot, value)
 

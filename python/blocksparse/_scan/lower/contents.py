@@ -107,6 +107,9 @@ class Contents:
         self.bind(slot, value)
         self._writes_at_pick[self._storage(slot)] = self._writes[self._types[slot.index].memory]
 
+    def is_picked(self, slot: Slot) -> bool:
+        return self._storage(slot) in self._writes_at_pick
+
     def _storage(self, slot: Slot) -> Storage | _Interleaved:
         if slot not in self._storages:
             raise Declined("the backward of one operation uses a tensor that another's made")
@@ -123,7 +126,7 @@ class Contents:
 
     def write(self, slot: Slot, value: Value | Complex) -> None:
         like = self._types[slot.index]
-        if self._storage(slot) in self._writes_at_pick:
+        if self.is_picked(slot):
             raise Declined("it writes through an item that was indexed by a tensor")
         self._writes[like.memory] += 1
         for geometry, plane in zip(_real_geometries(like), self._signed(slot, planes_of(value)), strict=True):

@@ -25,7 +25,7 @@ const DENSE_TIME_STEPS: usize = 32;
 const STEPS_IN_ARENA: usize = 256;
 /// A product adds a whole chunk at once, so it gathers error more slowly.
 const PRODUCT_STEPS_IN_ARENA: usize = 4096;
-/// A total of which a step touches little, such as a table's gradient, waits until an average element has had so many.
+/// Moving a total touches all of it, which a step may not. So it is not moved before so many additions for each element.
 const LEAST_ADDITIONS: usize = 2;
 /// No machine has this much, and offsets below it cannot overflow.
 const MOST_ARENA_BYTES: usize = 1 << 46;
