@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 export PYO3_PYTHON := $(BIN)/python
 export PYO3_BUILD_EXTENSION_MODULE := 1
 
-BENCHES ?= scan_short scan_zoo scan_forms scan_speed scan_engine scan_costs scan_operators attention attention_forms linear_attention decoding layers patterns loop train_step hugging_face
+BENCHES ?= scan_short scan_zoo scan_forms scan_indexing scan_speed scan_engine scan_costs scan_operators attention attention_forms linear_attention decoding layers patterns loop train_step hugging_face
 
 .PHONY: demo test lint test-arm test-avx512 lint-cross test-memory test-gpu test-emulated bench bench-gpu dist build
 
