@@ -21,7 +21,7 @@ pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
 use crate::cpu::Target;
 use crate::error::Result;
-use crate::ir::{DType, Graph, Op, Program, Read};
+use crate::ir::{DType, Graph, Node, Op, Program, Read};
 
 /// A tile's state should stay in the L1 cache, beside its temporaries.
 const TILE_STATE_BYTES: usize = 12 << 10;
@@ -92,6 +92,18 @@ impl LoopPlan {
         (state, self.body.ports().map(of).max().unwrap_or(0))
     }
 
+    /// What a step goes through at most. A buffer that is written by index is not copied, and counts for little.
+    fn touched_bytes(&self) -> usize {
+        let of_node = |node: &Node| {
+            let is_buffer = node.statements.last().is_some_and(|last| matches!(last.op, Op::Scatter { .. }));
+            let statements = node.statements.iter().skip(is_buffer.into());
+            statements
+                .map(|each| each.work().saturating_mul(node.dtype.bytes()))
+                .fold(0, usize::saturating_add)
+        };
+        self.body.nodes.iter().map(of_node).fold(0, usize::saturating_add)
+    }
+
     /// The size of the weights that every row multiplies by.
     fn weight_bytes(&self, split: &Split) -> usize {
         let nodes = &self.body.nodes;
@@ -140,7 +152,7 @@ impl LoopPlan {
         let options = self.splits.iter().enumerate().map(|(index, split)| {
             let rows = self.rows_per_tile(split, threads);
             let longest_share = (split.count.div_ceil(rows).div_ceil(threads) * rows).min(split.count);
-            let is_large = self.row_bytes(split).0 > LARGE_ROW_BYTES;
+            let is_large = self.row_bytes(split).0.min(self.touched_bytes() / split.count) > LARGE_ROW_BYTES;
             let time = longest_share as f64 / split.count as f64 * if is_large { 1.5 } else { 1.0 };
             // Left whole, the body has its products cut by their outputs, and each thread reads a part of the weights.
             let starves = rows < ROWS_TO_HIDE_WEIGHTS
