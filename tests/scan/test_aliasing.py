@@ -216,3 +216,16 @@ def test_a_tensor_that_the_loops_backward_finds_changed_gets_the_intended_gradie
     count, weight = torch.zeros(3, dtype=torch.float64), leaf(3)
     total, _ = native(lambda h, _: (h + weight * count.add_(1), None), torch.zeros_like(count), steps=20)
     assert torch.autograd.grad(total.sum(), weight)[0].tolist() == [sum(range(1, 21))] * 3
+
+
+@pytest.mark.parametrize(("backend", "checkpoint"), [("native", None), ("torch", 5)])
+def test_a_view_sees_a_foreach_write_to_its_base(backend, checkpoint):
+    weight = leaf(4)
+
+    def step(h, x):
+        base = weight * 1
+        view = base[1]
+        torch._foreach_mul_([base], 2.0)
+        return h + view * x, None
+
+    assert_equals_loop(step, leaf(), leaf(30), [weight], backend=backend, checkpoint=checkpoint)

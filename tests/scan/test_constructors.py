@@ -1,9 +1,11 @@
 """Tensors that a step makes of 0-d tensors, as a diffusion sampler does of its time."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from blocksparse import UnsupportedError, scan
 
@@ -69,6 +71,34 @@ def test_a_matrix_of_a_robots_heading():
         return rotation @ pose, pose
 
     assert_equals_loop(step, leaf(2), torch.randn(40, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: torch.tensor([t, 1e40, 10**20]),
+        lambda t: torch.full((2,), t.to(torch.uint16)),
+        torch.autocast("cpu")(lambda t: torch.tensor([t.half()])),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::blocksparse.FallbackWarning")
+def test_what_torch_accepts_is_accepted(make):
+    arguments = lambda h, t: (h, make(t)), torch.zeros(()), TIMES.repeat(10)
+    torch.testing.assert_close(scan(*arguments), python_loop(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_number_has_no_tangent():
+    def step(h, x):
+        return h + x * torch.full((), x) * torch.tensor([x])[0], None
+
+    with forward_ad.dual_level():
+        xs = forward_ad.make_dual(TIMES, torch.ones_like(TIMES))
+        results = [
+            run(step, torch.zeros(()), xs)[0]
+            for run in (partial(scan, backend="torch", checkpoint=5), python_loop)
+        ]
+        torch.testing.assert_close(*[forward_ad.unpack_dual(each).tangent for each in results])
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,20 @@ def test_a_captured_tensor_is_written_at_a_moving_place(name, write, has_gradien
     assert_same(found[1], found[0])
 
 
+def test_the_other_changes_in_place():
+    def step(state, t):
+        bits, x = (each.clone() for each in state)
+        bits[t] |= t
+        bits[t : t + 2] ^= 5
+        bits[-t] &= 6
+        x.select(1, t).lerp_(state[1][0], 0.3)
+        x[t, 8 - t].fill_(2)
+        x[t, t, t].zero_()
+        return (bits, x), bits
+
+    assert_equals_loop(step, (torch.arange(12), cube()), TIMES)
+
+
 def test_tabular_q_learning():
     def step(q, x):
         (state, action, following), reward = x[0], x[1]
@@ -310,6 +324,54 @@ def reads_at_a_fixed_offset(x, t):
     return x[t].as_strided((2,), (1,), 1).sum()
 
 
+def copies_at_a_fixed_offset(x, t):
+    return torch.as_strided_copy(x[t], (2,), (1,), 1).sum()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def marks_an_item_as_changed(x, t):
+    Reversed.apply(x[t])
+    return x.sum()
+
+
+def reshapes_an_alias_in_place(x, t):
+    item = x[t]
+    x.detach().unsqueeze_(0)
+    return item.sum()
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, _soft, hard):
+        return hard * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def gives_an_item_a_gradient_after_a_write(x, t):
+    item = x[t]
+    x.mul_(0.9)
+    return StraightThrough.apply(item, x[0].detach()).sum()
+
+
+def differentiates_under_vmap(x, t):
+    item, cotangents = x[t] * 1, torch.ones(2, 12, 12, dtype=x.dtype)
+    rows = torch.vmap(lambda each: torch.autograd.grad(item, x, each, retain_graph=True)[0])(cotangents)
+    return (rows[0] * x).sum()
+
+
 def reads_the_offset(x, t):
     return x.sum() * x[t].storage_offset()
 
@@ -346,6 +408,11 @@ def adds_what_overlaps_the_item(x, t):
         reshapes_an_item_in_place,
         reshapes_the_target_in_place,
         reads_at_a_fixed_offset,
+        copies_at_a_fixed_offset,
+        marks_an_item_as_changed,
+        reshapes_an_alias_in_place,
+        gives_an_item_a_gradient_after_a_write,
+        differentiates_under_vmap,
         reads_the_offset,
         reads_an_item_after_a_write,
         moves_the_index_before_the_write,

@@ -55,6 +55,15 @@ def record_backward(
     recorder.protect_all()
     if any(map(may_take_none, nodes)):
         raise Declined("an autograd Function with several outputs uses set_materialize_grads")
+    # An operator would read such an item, which lowering refuses. A Function may only give it a gradient.
+    if (
+        recorder.indexed.have_moved()
+        and any(map(private.custom_function, nodes))
+        and any(node.name().startswith("AsStridedBackward") for node in nodes)
+    ):
+        raise Declined(
+            "an autograd Function may get an item that was indexed by a tensor, after a write to its tensor"
+        )
     # A leaf that the step made, as it does for `autograd.grad`, takes a gradient that nobody can ask for.
     own_leaves = {id(tensor) for tensor in recorder.tensors} - {
         id(recorder.tensor(s)) for s in recorder.captured
@@ -78,7 +87,7 @@ def record_backward(
             ends = [(node, index) for index in range(len(private.node_inputs(node)))]
             slots = [None if edge in inputs else destinations.get(edge) for edge in ends]
             start = len(recorder.calls)
-            recorder.pending_index = recorder.index_of_node.get(node)
+            recorder.pending_index = recorder.indexed.index_of_node.get(node)
             returned = _call(node, [None if slot is None else recorder.tensor(slot) for slot in slots])
             gradients = tuple(
                 (recorder.slot(gradient), destination)

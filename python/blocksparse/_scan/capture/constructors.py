@@ -17,22 +17,25 @@ CONSTRUCTORS = frozenset((*_FILLS, torch.tensor, torch.as_tensor))
 _OPTIONS = frozenset(("dtype", "device"))
 # Each is an operator of the step.
 _MOST_ITEMS = 256
+_MOST_AXES = 8
+_WIDE = torch.int64, torch.float32, torch.float64
+_DTYPES = frozenset((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, *_WIDE))
 
 
 def _is_number(item: Any) -> bool:
     """Torch warns of one that needs a gradient, or refuses it."""
-    return type(item) is Tensor and item.ndim == 0 and private.is_plain(item) and not item.requires_grad
+    is_plain = type(item) is Tensor and item.ndim == 0 and private.is_plain(item)
+    return is_plain and item.dtype in _DTYPES and not item.requires_grad
 
 
 def _always_fits(given: torch.dtype, wanted: torch.dtype) -> bool:
     """Torch raises an error for a number that does not fit, and a copy does not."""
-    is_wide = wanted in (torch.int64, torch.float32, torch.float64)
-    return given == wanted or (is_wide and torch.promote_types(given, wanted) == wanted)
+    return given == wanted or (wanted in _WIDE and torch.promote_types(given, wanted) == wanted)
 
 
 def _filled(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     *others, value = args
-    if not (others and _is_number(value)) or value.is_complex():
+    if not others or not _is_number(value):
         return None
     # The type of the number decides the dtype.
     zero = False if value.dtype == torch.bool else 0.0 if value.is_floating_point() else 0
@@ -42,8 +45,9 @@ def _filled(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 def _flattened(data: Any) -> tuple[list[Any], list[int]] | None:
     """The items of nested lists, and their shape, unless they are ragged or many."""
-    items, shape = [data], []
-    while items and all(type(each) in (list, tuple) for each in items):
+    items = [data]
+    shape: list[int] = []
+    while items and len(shape) < _MOST_AXES and all(type(each) in (list, tuple) for each in items):
         shape.append(len(items[0]))
         if len(items) * shape[-1] > _MOST_ITEMS or any(len(each) != shape[-1] for each in items):
             return None
@@ -61,15 +65,26 @@ def _of_list(args: Any, kwargs: Any) -> Tensor | None:
     kinds = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
     dtypes = [each.dtype if _is_number(each) else kinds[type(each)] for each in items]
     dtype = kwargs.get("dtype") or reduce(torch.promote_types, dtypes)
-    if not isinstance(dtype, torch.dtype) or not all(_always_fits(each, dtype) for each in dtypes):
+    if dtype not in _DTYPES or not all(_always_fits(each, dtype) for each in dtypes):
         return None
     blank = torch.zeros((), dtype=dtype, device=kwargs.get("device"))
-    parts = [blank.clone().copy_(each) if _is_number(each) else blank.new_full((), each) for each in items]
+    parts = [
+        blank.clone().copy_(each)
+        if _is_number(each)
+        else torch.tensor(each, dtype=dtype, device=blank.device)
+        for each in items
+    ]
     return torch.stack(parts).view(shape).clone()
 
 
 def construct(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     """`None` for a call that has no such tensor, or that this cannot be sure to do as torch does."""
-    if not args or not _OPTIONS.issuperset(kwargs) or private.in_functorch_transform():
+    # A copy would pass on a derivative, and a number does not.
+    if (
+        not args
+        or not _OPTIONS.issuperset(kwargs)
+        or private.in_functorch_transform()
+        or private.in_dual_level()
+    ):
         return None
     return _filled(func, args, kwargs) if func in _FILLS else _of_list(args, kwargs)

@@ -113,6 +113,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         this_thread.recordings -= 1
         TorchFunctionMode.__exit__(self, *error)  # type: ignore[no-untyped-call]
+        if error[0] is None:
+            self._picks.check_versions()
 
     @private.never_compiled
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -134,8 +136,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             recorder.on_hidden_read("printing")
         elif func is Tensor.__getitem__:
             return self._index(func, args)
-        elif func is Tensor.storage_offset and recorder.has_picked_from(args[0]):
-            recorder.on_hidden_read("storage_offset() of what was indexed by a tensor")
+        elif func is Tensor.storage_offset and recorder.indexed.share_memory_with(args[0]):
+            recorder.object_to("storage_offset() is asked of memory that was indexed by a tensor")
         elif func is Tensor.tolist:
             self._read_contents(args[0])
         elif func in _TAKE_SIZES and getattr(args[1:] and args[1], "dtype", None) is torch.int64:
@@ -187,7 +189,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         recorder, (outputs, inputs, *rest) = self._recorder, args
         # Under `torch.func.grad`, differentiating is just more operators.
         if private.in_functorch_transform():
-            return torch.autograd.grad(*args, **kwargs)
+            with self._picks.differentiating():
+                return torch.autograd.grad(*args, **kwargs)
         if isinstance(recorder, StepRecorder) and recorder.allows_effects:
             recorder.runs_autograd = True
             if any(recorder.known_slot(each) in recorder.captured for each in inputs):

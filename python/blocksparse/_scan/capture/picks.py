@@ -3,8 +3,9 @@
 Torch reads such a tensor into Python, and the number differs from step to step. Here it stays in the trace.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -184,16 +185,29 @@ class Picks:
         """For a backward that runs inside the step: each node of a pick runs with its index."""
         recorder = self._recorder
 
-        def setter(index: Slot | None) -> Callable[..., None]:
-            return lambda *_: setattr(recorder, "pending_index", index)
+        def enter(index: Slot, _: Any) -> None:
+            if private.in_functorch_transform():
+                recorder.object_to("torch.func differentiates an item that was indexed by a tensor")
+            else:
+                recorder.pending_index = index
+
+        def leave(*_: Any) -> None:
+            recorder.pending_index = None
 
         with ExitStack() as stack:
-            for node, index in recorder.index_of_node.items():
-                stack.enter_context(node.register_prehook(setter(index)))
-                stack.enter_context(node.register_hook(setter(None)))
-            stack.callback(recorder.find_indexed_nodes)
-            stack.callback(setter(None))
+            for node, index in recorder.indexed.index_of_node.items():
+                stack.enter_context(node.register_prehook(partial(enter, index)))
+                stack.enter_context(node.register_hook(leave))
+            stack.callback(leave)
             yield
+        recorder.indexed.find_nodes(len(recorder.calls))
+
+    def check_versions(self) -> None:
+        recorder = self._recorder
+        if recorder.indexed.have_moved_unseen(recorder.calls, recorder.tensor):
+            recorder.object_to(
+                "a tensor that was indexed by a tensor is reshaped in place, or marked as changed"
+            )
 
     def _setting(self, target: Tensor, index: Any) -> tuple[Any, ...]:
         return *map(self._recorder.known_slot, [target, *_tensors_in(index)]), torch.is_grad_enabled()

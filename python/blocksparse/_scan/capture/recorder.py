@@ -14,6 +14,7 @@ from ..._native.scan import Tape, Vocabulary
 from .. import torch_private as private
 from ..errors import Declined, Line, describe_line
 from ..torch_private import DispatchMode, Operator
+from .indexed import Indexed
 from .operators import FACTS, Facts, Rules, aten, default_rules, facts_of, written_slots
 from .trace import (
     Constants,
@@ -98,12 +99,8 @@ class Recorder(Tape, DispatchMode):
         self.is_strict = False
         # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
-        # The results of operators that took a tensor as their index, each with it.
-        self._indexed: list[tuple[Tensor, Slot]] = []
-        # The same by autograd node, for so many of them.
-        self.index_of_node: dict[Any, Slot] = {}
-        self._nodes_found = 0
-        # The index, while such a node runs, or a `narrow`.
+        self.indexed = Indexed()
+        # The index, while one of their nodes runs, or a `narrow`.
         self.pending_index: Slot | None = None
         # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
         self.outsiders: list[Slot] = []
@@ -176,17 +173,7 @@ class Recorder(Tape, DispatchMode):
             raise
         finally:
             self.values_read = None
-            self.find_indexed_nodes()
-
-    def find_indexed_nodes(self) -> None:
-        """Autograd gives a result its node only once the operator has left the recorder."""
-        for result, index in self._indexed[self._nodes_found :]:
-            if result.grad_fn is not None:
-                self.index_of_node[result.grad_fn] = index
-        self._nodes_found = len(self._indexed)
-
-    def has_picked_from(self, tensor: Tensor) -> bool:
-        return any(private.share_memory(tensor, result) for result, _ in self._indexed)
+            self.indexed.find_nodes(len(self.calls))
 
     def index(self, tensor: Tensor, index: Any) -> Tensor:
         item, unexplained = self.reading_values(Tensor.__getitem__, tensor, index)
@@ -221,8 +208,7 @@ class Recorder(Tape, DispatchMode):
         self.tensors.clear()
         self.slots.clear()
         self._detached.clear()
-        self._indexed.clear()
-        self.index_of_node.clear()
+        self.indexed = Indexed()
 
     def known_slot(self, tensor: Tensor) -> Slot | None:
         return self.slots.get(id(tensor))
@@ -355,9 +341,6 @@ class Recorder(Tape, DispatchMode):
         if facts.reshapes_in_place:
             if encoded[0] in self.captured:
                 self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
-            if args[0].requires_grad and self.has_picked_from(args[0]):
-                # Autograd then makes the item's node anew, with its place as a number.
-                self.object_to(f"{operator} changes a tensor that was indexed by a tensor")
             self._retire(args[0])
 
         if draws:
@@ -367,6 +350,13 @@ class Recorder(Tape, DispatchMode):
             returned = self.on_custom(operator, lambda: facts.call(*args, **kwargs))
         else:
             returned = facts.call(*args, **kwargs)
+        if writes and private.operator_name(operator).startswith("_foreach_"):
+            # Their versions move only inside the kernel, which does not count under a mode.
+            targets = [
+                self.tensor(slot)
+                for slot in written_slots(OperatorCall(operator, encoded, named, (), False, None))
+            ]
+            torch.autograd.graph.increment_version([each for each in targets if not each.is_inference()])
         detail: Any
         if facts.is_read:
             self.on_read(operator)
@@ -375,7 +365,7 @@ class Recorder(Tape, DispatchMode):
         else:
             results, detail = self.results(operator, returned)
         if index is not None:
-            self._indexed.append((returned, index))
+            self.indexed.add(returned, index)
         if rules.static_argument is not None:
             detail = self._contents(encoded[rules.static_argument])
         elif operator is _AS_STRIDED:

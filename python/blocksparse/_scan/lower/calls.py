@@ -40,6 +40,14 @@ def _only_views(operator: Operator) -> bool:
     return operator.is_view or operator is aten._unsafe_view.default
 
 
+def _names_a_place(call: OperatorCall) -> bool:
+    """Whether it addresses the memory of its operand from the start, and not from the operand's first element."""
+    name = _functional_name(call.operator)
+    return name.startswith("as_strided") and (
+        name != "as_strided" or call.argument(3, "storage_offset") is not None
+    )
+
+
 def _entry(operator: Operator) -> Entry | None:
     return None if _only_views(operator) else ops.entry_named(_functional_name(operator))
 
@@ -98,25 +106,21 @@ class Lowering:
                 raise type(refusal)(f"{call.operator}: {refusal}", position) from refusal
 
     def lower_call(self, position: int, call: OperatorCall) -> None:
+        if _names_a_place(call) and any(map(self.contents.is_picked, call.operands())):
+            raise Declined("it takes a fixed place for an item that was indexed by a tensor")
         if call.operator in _PICKS and isinstance(call.args[2], Slot) and call.results[0]:
             source, *others = decode(call.args, self.resolve)
             pick = ops.lowering_of(private.operator_name(call.operator))
             planes = [pick(self.context(call), plane, *others) for plane in planes_of(source)]
             self.contents.bind_picked(call.results[0], from_planes(planes))
         elif self._is_view(call):
-            has_offset = (
-                _functional_name(call.operator) == "as_strided"
-                and call.argument(3, "storage_offset") is not None
-            )
-            if has_offset and self.contents.is_picked(call.args[0]):
-                raise Declined("it takes a fixed place for an item that was indexed by a tensor")
             for slot in filter(None, call.results):
                 self.contents.bind_view(slot, call.args[0])
         else:
             written = written_slots(call)
             overlap = any(may_overlap_itself(*self.types[slot.index][:2]) for slot in written)
             if overlap and _functional_name(call.operator) not in ("fill", "zero"):
-                raise Declined("it writes to a tensor whose elements share their memory")
+                raise Declined("it writes to a tensor whose elements may share their memory")
             for slot, value in self.results_of(position, call).items():
                 (self.contents.write if slot in written else self.contents.bind)(slot, value)
 
