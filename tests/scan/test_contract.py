@@ -430,6 +430,17 @@ def test_rows_that_run_backwards_from_a_number_have_the_loops_gradients(out_dim,
     assert_same([ys, gradients(ys, [xs])], [expected, gradients(expected, [xs])])
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64])
+def test_rows_that_run_backwards_from_none_may_give_unsigned_outputs(dtype):
+    xs, lengths = torch.arange(1, 7).view(3, 2) * 40_000, torch.tensor([3, 1])
+    try:
+        torch.where(xs > 0, xs.to(dtype), xs.to(dtype))
+    except NotImplementedError:
+        pytest.skip("this torch has no `where` for the dtype, which any scan with lengths needs")
+    _, ys = scan(lambda _, x: (x, x.to(dtype)), None, xs, lengths=lengths, reverse=True)
+    assert ys.tolist() == (xs * torch.tensor([[1, 1], [1, 0], [1, 0]])).to(dtype).tolist()
+
+
 def test_none_and_numbers_that_stay(backend):
     def step(state, x):
         assert x["absent"] is None

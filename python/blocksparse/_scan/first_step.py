@@ -16,6 +16,9 @@ from .step import CARRIED, check_same_kind, kinds_of, private_copies
 from .torch_private import is_autocast, is_building_graph
 from .trees import Nesting, filled
 
+# Torch cannot assign these by index.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def may_change(carry: Nesting) -> bool:
     return bool(carry.others) or any(map(is_unmade, carry.tensors)) or is_autocast(carry.tensors)
@@ -113,5 +116,6 @@ class FirstStep:
         ends = (problem.lengths.to(first.device, torch.int64) - 1).clamp(min=0)
         rows = torch.arange(first.shape[0], device=first.device)
         places: Any = (rows, *[slice(None)] * (axis - 1), ends) if axis else (ends, rows)
-        stack[places] = first.to(stack.dtype)
+        first, signed = first.to(stack.dtype), _SIGNED.get(stack.dtype)
+        (stack.view(signed) if signed else stack)[places] = first.view(signed) if signed else first
         return stack
