@@ -146,7 +146,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             # It calls `tolist` itself, while this mode is off.
             self._read_contents(kwargs["dims"])
         elif func is torch.autograd.grad:
-            return self._differentiate(args, kwargs)
+            with self._picks.differentiating():
+                return self._differentiate(args, kwargs)
         elif func is torch.lstm and is_short_lstm(args):
             return lstm_by_cells(*args)
         elif func is Tensor.__setitem__ and is_pick(*args[:2]) and _is_plain_value(args[2]):
@@ -189,8 +190,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         recorder, (outputs, inputs, *rest) = self._recorder, args
         # Under `torch.func.grad`, differentiating is just more operators.
         if private.in_functorch_transform():
-            with self._picks.differentiating():
-                return torch.autograd.grad(*args, **kwargs)
+            return torch.autograd.grad(*args, **kwargs)
         if isinstance(recorder, StepRecorder) and recorder.allows_effects:
             recorder.runs_autograd = True
             if any(recorder.known_slot(each) in recorder.captured for each in inputs):
@@ -200,8 +200,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         # One leaf of the carry may have been made from another, and that path counts.
         originals = [self._originals.get(id(each), each) for each in inputs]
         inputs = [old if old.requires_grad else new for old, new in zip(originals, inputs, strict=True)]
-        with self._picks.differentiating():
-            return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
+        return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
     def _index(self, func: Any, args: Any) -> Any:
         if is_pick(*args):

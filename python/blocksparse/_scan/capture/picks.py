@@ -26,17 +26,17 @@ def index_parts(index: Any) -> tuple[Any, ...]:
     return index if type(index) is tuple else (index,)
 
 
-def is_position(part: Any) -> bool:
+def _is_position(part: Any) -> bool:
     return type(part) is Tensor and part.ndim == 0 and part.dtype in (torch.int32, torch.int64)
 
 
-def is_window(part: Any) -> bool:
+def _is_window(part: Any) -> bool:
     """With one end fixed, the length is the same at every step only if the other end is too."""
-    return type(part) is slice and is_position(part.start) and is_position(part.stop) and part.step is None
+    return type(part) is slice and _is_position(part.start) and _is_position(part.stop) and part.step is None
 
 
 def _is_moving(part: Any) -> bool:
-    return is_position(part) or is_window(part)
+    return _is_position(part) or _is_window(part)
 
 
 def _is_seen_as_it_is(target: Tensor) -> bool:
@@ -48,7 +48,7 @@ def narrows_at_tensor(*args: Any) -> bool:
     """Of the arguments of `narrow`. An empty result shows nothing of its start, which torch checks all the same."""
     return (
         len(args) == 4
-        and is_position(args[2])
+        and _is_position(args[2])
         and type(args[1]) is type(args[3]) is int
         and args[3] > 0
         and _is_seen_as_it_is(args[0])
@@ -57,7 +57,7 @@ def narrows_at_tensor(*args: Any) -> bool:
 
 def selects_at_tensor(*args: Any) -> bool:
     """Of the arguments of `select`."""
-    is_usual = len(args) == 3 and is_position(args[2]) and type(args[1]) is int
+    is_usual = len(args) == 3 and _is_position(args[2]) and type(args[1]) is int
     return is_usual and _is_seen_as_it_is(args[0]) and -args[0].ndim <= args[1] < args[0].ndim
 
 
@@ -100,8 +100,8 @@ def _overlaps_itself(target: Tensor) -> bool:
 def _put(target: Tensor, index: Any, value: Tensor | float) -> None:
     """`target[index] = value`, for an index that `is_pick`."""
     view, moving = _fixed_view(target, index)
-    positions = {axis: part for axis, part in moving if is_position(part)}
-    windows = {axis: _extent(part, view.shape[axis]) for axis, part in moving if is_window(part)}
+    positions = {axis: part for axis, part in moving if _is_position(part)}
+    windows = {axis: _extent(part, view.shape[axis]) for axis, part in moving if _is_window(part)}
     left = [axis for axis in range(view.ndim) if axis not in positions]
     # The copy is for a value that is a view of the target.
     value = value.to(view, copy=True) if isinstance(value, Tensor) else view.new_full((), value)
@@ -133,8 +133,8 @@ class _Pick(NamedTuple):
 
 def _tensors_in(index: Any) -> list[Tensor]:
     parts = index_parts(index)
-    ends = [end for part in parts if is_window(part) for end in (part.start, part.stop)]
-    return [*filter(is_position, parts), *ends]
+    ends = [end for part in parts if _is_window(part) for end in (part.start, part.stop)]
+    return [*filter(_is_position, parts), *ends]
 
 
 class Picks:
@@ -158,10 +158,10 @@ class Picks:
     def read(self, target: Tensor, index: Any, is_changed: bool = False) -> Tensor:
         """`target[index]`, for an index that `is_pick`. It is a view, as in torch."""
         recorder = self._recorder
-        if any(map(is_window, index_parts(index))):
+        if any(map(_is_window, index_parts(index))):
             item, moving = _fixed_view(target, index)
             for axis, part in reversed(moving):
-                if is_window(part):
+                if _is_window(part):
                     item = self.narrow(item, axis, *_extent(part, item.shape[axis]))
                 else:
                     item = self.select(item, axis, part)
@@ -222,17 +222,18 @@ class Picks:
             private.share_memory(each, other) for each in written for other in _tensors_in(pick.index)
         )
 
+    def _may_rewrite(self, pick: _Pick, operands: list[Any]) -> bool:
+        """Where an operand overlaps the item, torch raises an error or has its own order of writes."""
+        read = [each for each in operands if isinstance(each, Tensor)] + _tensors_in(pick.index)
+        overlaps = _overlaps_itself(pick.target) or any(
+            private.share_memory(each, pick.target) for each in read
+        )
+        return self._is_current(pick) and not overlaps
+
     def change(self, method: Any, args: Any, kwargs: Any) -> Any:
         """`method(item, ...)`. The backward of a write through a view would hold the view's place as a number."""
-        pick = self._picks.get(self._recorder.known_slot(args[0])) if self._picks else None
-        others = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
-        # Where an operand overlaps the item, torch raises an error or has its own order of writes.
-        if (
-            pick is None
-            or not self._is_current(pick)
-            or _overlaps_itself(pick.target)
-            or any(private.share_memory(each, pick.target) for each in [*others, *_tensors_in(pick.index)])
-        ):
+        pick = self._picks.get(self._recorder.known_slot(args[0]))
+        if pick is None or not self._may_rewrite(pick, [*args[1:], *kwargs.values()]):
             return method(*args, **kwargs)
         # The item itself may have been picked before an earlier write.
         item = self.read(pick.target, pick.index)

@@ -100,7 +100,7 @@ class Recorder(Tape, DispatchMode):
         # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
         self.indexed = Indexed()
-        # The index, while one of their nodes runs, or a `narrow`.
+        # The index of the autograd node or the `narrow` that is running, if a tensor gave it.
         self.pending_index: Slot | None = None
         # Tensors whose memory outlives the step. Most steps write to nothing, so the memory is looked up late.
         self.outsiders: list[Slot] = []
@@ -294,9 +294,10 @@ class Recorder(Tape, DispatchMode):
             self.outsiders.append(slot)
         return tensor
 
-    def _check_writes(self, call: OperatorCall) -> None:
+    def _checked_targets(self, call: OperatorCall) -> list[Tensor]:
         self._writes = True
-        for target in [self.tensors[slot.index] for slot in written_slots(call)]:
+        targets = [self.tensors[slot.index] for slot in written_slots(call)]
+        for target in targets:
             if not private.is_plain(target):
                 self.object_to(f"{call.operator} changes a tensor that is not a plain dense one")
             elif owners := self.owners(target):
@@ -304,6 +305,7 @@ class Recorder(Tape, DispatchMode):
             elif not target.numel() and call.kwargs:
                 # An empty out= argument is resized, and so is a new tensor from here on.
                 self._retire(target)
+        return targets
 
     def _retire(self, tensor: Tensor) -> None:
         self.tensors[self.slots.pop(id(tensor)).index] = tensor.detach()
@@ -336,8 +338,9 @@ class Recorder(Tape, DispatchMode):
         index = self._index_for(operator) if self.values_read or self.pending_index else None
         if index is not None:
             operator, encoded = _WITH_INDEX[operator](encoded, index)
-        if writes:
-            self._check_writes(OperatorCall(operator, encoded, named, (), False, None))
+        targets = (
+            self._checked_targets(OperatorCall(operator, encoded, named, (), False, None)) if writes else []
+        )
         if facts.reshapes_in_place:
             if encoded[0] in self.captured:
                 self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
@@ -350,12 +353,8 @@ class Recorder(Tape, DispatchMode):
             returned = self.on_custom(operator, lambda: facts.call(*args, **kwargs))
         else:
             returned = facts.call(*args, **kwargs)
-        if writes and private.operator_name(operator).startswith("_foreach_"):
+        if targets and private.operator_name(operator).startswith("_foreach_"):
             # Their versions move only inside the kernel, which does not count under a mode.
-            targets = [
-                self.tensor(slot)
-                for slot in written_slots(OperatorCall(operator, encoded, named, (), False, None))
-            ]
             torch.autograd.graph.increment_version([each for each in targets if not each.is_inference()])
         detail: Any
         if facts.is_read:

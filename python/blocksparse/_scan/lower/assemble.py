@@ -97,15 +97,17 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     return overlay(pieces[0].constant(0, shape), writes, disjoint=True)
 
 
-def _pieces_among_zeros(value: Value) -> tuple[Write, ...]:
+def _writes_onto_zeros(value: Value) -> tuple[Write, ...]:
+    """The other writes of its node, if the first fills that with zeros."""
     nodes = value.graph.nodes
     writes = nodes[value.node].writes
-    is_padded = len(writes) > 1 and not nodes[value.node].disjoint and all(each.op == COPY for each in writes)
-    return (
-        writes[1:]
-        if is_padded and nodes[writes[0].reads[0][0]].literal == 0 and value.is_whole_node()
-        else ()
-    )
+    is_filled = writes and not nodes[value.node].disjoint and writes[0].op == COPY
+    return writes[1:] if is_filled and nodes[writes[0].reads[0][0]].literal == 0 else ()
+
+
+def _pieces_among_zeros(value: Value) -> tuple[Write, ...]:
+    pieces = _writes_onto_zeros(value)
+    return pieces if all(each.op == COPY for each in pieces) and value.is_whole_node() else ()
 
 
 def _side_by_side(first: Value, second: Value) -> Value | None:
@@ -138,32 +140,30 @@ def _scattered_onto(first: Value, second: Value) -> Value | None:
 
     Any other `first` is better added apart: summed over steps, each part can then add to its own total.
     """
-    graph = first.graph
-    ours, theirs = graph.nodes[first.node], graph.nodes[second.node]
+    graph, scatters = first.graph, _writes_onto_zeros(second)
+    ours = graph.nodes[first.node]
     if not (
-        1 < len(theirs.writes) <= _MOST_PIECES - len(ours.writes)
-        and theirs.writes[0].op == COPY
-        and graph.nodes[theirs.writes[0].reads[0][0]].literal == 0
-        and all(each.op == _SCATTER_ADD for each in theirs.writes[1:])
+        0 < len(scatters) < _MOST_PIECES - len(ours.writes)
+        and all(each.op == _SCATTER_ADD for each in scatters)
         and (ours.writes[-1].op in (_SCATTER, _SCATTER_ADD) if ours.writes else ours.literal is None)
-        and (ours.kind, first.shape, first.access) == (theirs.kind, second.shape, second.access)
+        and (ours.kind, first.shape, first.access) == (second.kind, second.shape, second.access)
         and _is_all_of_node(first)
         and _is_all_of_node(second)
     ):
         return None
     given = Value.of(graph, first.node)
-    writes = *(ours.writes or [write(COPY, given, given)]), *theirs.writes[1:]
+    writes = *(ours.writes or [write(COPY, given, given)]), *scatters
     return Value(graph, graph.add(Node(ours.kind, ours.shape, writes)), first.shape, first.strides)
 
 
 def add_gradients(first: Value, second: Value) -> Value:
     """Their sum. The gradients of slices and look-ups are written into one node, not each padded and added."""
-    for joined in (
-        _side_by_side(first, second),
-        _scattered_onto(first, second),
-        _scattered_onto(second, first),
+    for join, onto, added in (
+        (_side_by_side, first, second),
+        (_scattered_onto, first, second),
+        (_scattered_onto, second, first),
     ):
-        if joined is not None:
+        if (joined := join(onto, added)) is not None:
             return joined
     node = first.graph.nodes[first.node]
     if node.only_op() == _ADD and first.is_whole_node():
@@ -183,6 +183,14 @@ def _with_core_axis(value: Value, axis: int, shape: Shape) -> Value:
     for at, extent in enumerate(shape):
         moved = moved if moved.shape[at] == 1 else moved.narrow(at, 0, extent)
     return moved.expand((*shape, value.shape[axis]))
+
+
+def along(index: Value, like: Value, dim: int) -> Value:
+    """The elements of `index` in a row along `dim`, repeated over the other axes of `like`."""
+    shape, strides = list(like.shape), [0] * like.ndim
+    flat = index.reshape([index.size])
+    shape[dim], strides[dim] = flat.size, flat.strides[0]
+    return flat.strided(shape, strides)
 
 
 def take(source: Value, axis: int, index: Value) -> Value:

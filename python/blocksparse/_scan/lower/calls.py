@@ -118,7 +118,8 @@ class Lowering:
                 self.contents.bind_view(slot, call.args[0])
         else:
             written = written_slots(call)
-            overlap = any(may_overlap_itself(*self.types[slot.index][:2]) for slot in written)
+            targets = [self.types[slot.index] for slot in written]
+            overlap = any(may_overlap_itself(each.shape, each.strides) for each in targets)
             if overlap and _functional_name(call.operator) not in ("fill", "zero"):
                 raise Declined("it writes to a tensor whose elements may share their memory")
             for slot, value in self.results_of(position, call).items():

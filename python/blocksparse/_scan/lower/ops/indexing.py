@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...errors import Declined
-from ..assemble import put, take
+from ..assemble import along, put, take
 from ..dtypes import common_dtype
 from ..table import Context, Group, as_value
 from ..value import Value, broadcast_shape, where
@@ -19,14 +19,6 @@ def _at_least_1d(x: Value) -> Value:
     return x if x.ndim else x.unsqueeze(0)
 
 
-def _along(index: Value, like: Value, dim: int) -> Value:
-    """The elements of `index` in a row along `dim`, repeated over the other axes of `like`."""
-    shape, strides = list(like.shape), [0] * like.ndim
-    flat = index.reshape([index.size])
-    shape[dim], strides[dim] = flat.size, flat.strides[0]
-    return flat.strided(shape, strides)
-
-
 @entry("gather")
 def gather(context: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     return take(_at_least_1d(x), dim, _at_least_1d(index)).reshape(context.shape)
@@ -35,24 +27,24 @@ def gather(context: Context, x: Value, dim: int, index: Value, sparse_grad: bool
 @entry("index_select")
 def index_select(context: Context, x: Value, dim: int, index: Value) -> Value:
     x = _at_least_1d(x)
-    return take(x, dim, _along(index, x, dim)).reshape(context.shape)
+    return take(x, dim, along(index, x, dim)).reshape(context.shape)
 
 
 @entry("select")
 def select_by_tensor(context: Context, x: Value, dim: int, index: Value) -> Value:
     """With any other index it is a view, and needs no entry."""
-    return take(x, dim, _along(wrapped_index(index, x.shape[dim]), x, dim)).select(dim, 0)
+    return take(x, dim, along(wrapped_index(index, x.shape[dim]), x, dim)).select(dim, 0)
 
 
 @entry("narrow")
 def narrow_by_tensor(context: Context, x: Value, dim: int, start: Value, length: int) -> Value:
     """Likewise."""
-    return take(x, dim, window_index(start, x.shape[dim], context.shape, dim))
+    return take(x, dim, along(window_index(start, length, x.shape[dim]), x, dim))
 
 
 @entry("embedding")
 def embedding(context: Context, table: Value, index: Value, *_: Any) -> Value:
-    return take(table, 0, _along(index, table, 0)).reshape(context.shape)
+    return take(table, 0, along(index, table, 0)).reshape(context.shape)
 
 
 @entry("embedding_dense_backward")
@@ -62,7 +54,7 @@ def embedding_backward(
     if scale_by_count:
         raise Declined("scale_grad_by_freq is not supported")
     grad = grad.reshape([index.size, grad.shape[-1]])
-    index = _along(index, grad, 0)
+    index = along(index, grad, 0)
     return put(
         zeros(context), 0, index, where(index.eq(padding), 0, grad) if padding >= 0 else grad, add=True
     )
@@ -111,19 +103,19 @@ def put_flat(context: Context, x: Value, index: Value, source: Value, accumulate
 def index_add(
     context: Context, x: Value, dim: int, index: Value, source: Value, alpha: Value | float = 1
 ) -> Value:
-    return _scatter(context, x, dim, _along(index, _at_least_1d(x), dim), source * alpha, add=True)
+    return _scatter(context, x, dim, along(index, _at_least_1d(x), dim), source * alpha, add=True)
 
 
 @entry("index_copy")
 def index_copy(context: Context, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _scatter(context, x, dim, _along(index, _at_least_1d(x), dim), source, add=False)
+    return _scatter(context, x, dim, along(index, _at_least_1d(x), dim), source, add=False)
 
 
 @entry("index_fill")
 def index_fill(context: Context, x: Value, dim: int, index: Value, value: Value | float) -> Value:
     rows = _at_least_1d(x)
     return _scatter(
-        context, x, dim, _along(wrapped_index(index, rows.shape[dim]), rows, dim), value, add=False
+        context, x, dim, along(wrapped_index(index, rows.shape[dim]), rows, dim), value, add=False
     )
 
 
@@ -178,7 +170,7 @@ class _Indexed:
                 position if position.number == 0 else position * x.shape[axis]
             )
         self.shape = (*before, *broadcast_shape(*(index.shape for index in given.values())), *after)
-        self.index = _along(position, self.table, self.axis)
+        self.index = along(position, self.table, self.axis)
 
 
 @entry("index", "_unsafe_index")

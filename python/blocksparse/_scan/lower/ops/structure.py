@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any
 
 from ...errors import Declined
-from ..assemble import concatenate, insert, put
+from ..assemble import along, concatenate, insert, put
 from ..dtypes import narrowed
-from ..graph import Shape
 from ..table import Context, Group
 from ..value import Value, iota, where
 
@@ -195,9 +194,8 @@ def slice_backward(
     context: Context, grad: Value, _: list[int], dim: int, start: Value | int, end: int, step: int
 ) -> Value:
     if isinstance(start, Value):
-        return put(
-            zeros(context), dim, window_index(start, context.shape[dim], grad.shape, dim), grad, add=True
-        )
+        places = window_index(start, grad.shape[dim], context.shape[dim])
+        return put(zeros(context), dim, along(places, grad, dim), grad, add=True)
     return (
         grad
         if grad.shape == context.shape
@@ -237,14 +235,16 @@ def unfold_backward(context: Context, grad: Value, _: list[int], dim: int, size:
     return narrowed(total, context.dtype)
 
 
-def window_index(start: Value, size: int, shape: Shape, dim: int) -> Value:
-    """The places of a window of `shape` along an axis of `size`. The look-up that takes them checks them."""
-    start, dim = start.to("i64"), dim % len(shape)
-    places = where(start < 0, start + size, start) + iota(start.graph, shape[dim], "i64")
-    return places.strided(shape, [places.strides[0] * (axis == dim) for axis in range(len(shape))])
+def _from_start(index: Value, length: int) -> Value:
+    index = index.to("i64")
+    return where(index < 0, index + length, index)
+
+
+def window_index(start: Value, count: int, length: int) -> Value:
+    """So many indices from `start`, which may count from the end. The look-up that takes them checks them."""
+    return _from_start(start, length) + iota(start.graph, count, "i64")
 
 
 def wrapped_index(index: Value, length: int) -> Value:
     """An index that may count from the end, checked."""
-    index = index.to("i64")
-    return where(index < 0, index + length, index).map("index", length)
+    return _from_start(index, length).map("index", length)

@@ -149,10 +149,11 @@ impl LoopPlan {
 
     /// The outermost split that keeps the threads about as busy as any.
     fn choose_split(&self, threads: usize) -> (usize, usize) {
+        let touched = self.touched_bytes();
         let options = self.splits.iter().enumerate().map(|(index, split)| {
             let rows = self.rows_per_tile(split, threads);
             let longest_share = (split.count.div_ceil(rows).div_ceil(threads) * rows).min(split.count);
-            let is_large = self.row_bytes(split).0.min(self.touched_bytes() / split.count) > LARGE_ROW_BYTES;
+            let is_large = self.row_bytes(split).0.min(touched / split.count) > LARGE_ROW_BYTES;
             let time = longest_share as f64 / split.count as f64 * if is_large { 1.5 } else { 1.0 };
             // Left whole, the body has its products cut by their outputs, and each thread reads a part of the weights.
             let starves = rows < ROWS_TO_HIDE_WEIGHTS
