@@ -54,13 +54,15 @@ def as_capsule(tensor: torch.Tensor) -> object:
     """The DLPack capsule of a CPU tensor, which Rust reads several times sooner than an array."""
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
-    return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    return to_dlpack(tensor.resolve_neg().resolve_conj() if tensor.is_neg() or tensor.is_conj() else tensor)
 
 
 def exporter_of(tensors: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], object]:
     """`as_capsule`, or torch's quicker function if that will do for all of these."""
-    are_lazy = any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))
-    return as_capsule if are_lazy else to_dlpack
+    for each in tensors:
+        if each.is_neg() or each.is_conj() or each._is_zerotensor():
+            return as_capsule
+    return to_dlpack
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -2,12 +2,21 @@
 
 import numpy as np
 
-from blocksparse._native.scan import Plan
+from blocksparse._native.scan import Plan, Taps
 from blocksparse._scan.lower.graph import Graph
 from blocksparse._scan.lower.value import Value
+from blocksparse._scan.run.wiring import Tap
 
 DTYPES = {"f32": np.float32, "f64": np.float64, "i64": np.int64}
 _KINDS = {np.dtype(dtype): kind for kind, dtype in DTYPES.items()}
+
+
+def _tapped(tree, arrays):
+    """Moves the arrays of nested lists to `arrays`, and leaves a tap for each."""
+    if isinstance(tree, list | tuple):
+        return [_tapped(each, arrays) for each in tree]
+    arrays.append(tree)
+    return Tap(len(arrays) - 1)
 
 
 class Program:
@@ -42,5 +51,8 @@ class Program:
         length = length or self.length
         self.finals, self.stacks = self._blanks("carries"), self._blanks("stacks", length)
         self.sums = self._blanks("sums")
-        outputs = {"finals": self.finals, "stacks": self.stacks, "sums": self.sums}
-        return self.plan.run(length=length, **self.arrays | outputs | options)
+        written = {"finals": self.finals, "stacks": self.stacks, "snapshots": [], "sums": self.sums}
+        inputs, outputs, taps = [], [], {}
+        for groups, arrays in (self.arrays, inputs), (written, outputs):
+            taps |= {name: _tapped(options.pop(name, usual), arrays) for name, usual in groups.items()}
+        return self.plan.run(length, inputs, outputs, Taps(**taps), **options)

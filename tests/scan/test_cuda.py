@@ -13,7 +13,6 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
 
 from blocksparse import UnsupportedError, explain, scan, while_loop
 from blocksparse._scan import native
@@ -35,11 +34,11 @@ class ByWayOfGpu(Cuda):
     """Lets the tables, whose tensors are on the CPU, run on a real device."""
 
     def execute(self, program, launch):
-        moved = tree_map_only(torch.Tensor, lambda x: x.to(self.device), launch)
+        inputs, outputs = ([x.to(self.device) for x in each] for each in (launch.inputs, launch.outputs))
+        moved = launch._replace(inputs=inputs, outputs=outputs)
         ran = super().execute(program, moved)
-        for name in ("finals", "snapshots", "stacks", "sums"):
-            for target, result in zip(getattr(launch, name), getattr(moved, name), strict=True):
-                target.copy_(result)
+        for target, result in zip(launch.outputs, moved.outputs, strict=True):
+            target.copy_(result)
         return ran
 
 

@@ -149,12 +149,10 @@ def test_capsules_serve_as_arrays():
     program = Program(decay, [h], [xs])
     program.run()
     final, stack, capsule = torch.empty(3).double(), torch.empty(9, 3).double(), torch.utils.dlpack.to_dlpack
-    outputs = {"finals": [capsule(final)], "stacks": [capsule(stack)]}
+    expected, outputs = program.stacks[0], {"finals": [capsule(final)], "stacks": [capsule(stack)]}
     for _ in range(2):
-        program.plan.run(
-            length=9, carries=[h], slices=[[capsule(torch.from_numpy(xs))]], constants=[], **outputs
-        )
-        np.testing.assert_array_equal(stack.numpy(), program.stacks[0])
+        program.run(slices=[[capsule(torch.from_numpy(xs))]], **outputs)
+        np.testing.assert_array_equal(stack.numpy(), expected)
     with pytest.raises(ValueError, match="overlaps"):
         program.run(finals=[h])
     with pytest.raises(TypeError, match="float32, float64 and int64"):

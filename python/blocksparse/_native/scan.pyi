@@ -8,12 +8,14 @@ from typing_extensions import disjoint_base
 
 from .._scan.capture.trace import OperatorCall, Slot
 from .._scan.errors import Line
+from .._scan.run.wiring import Tap
 
 __all__ = [
     "Op",
     "Plan",
     "Sieve",
     "Tape",
+    "Taps",
     "Vocabulary",
     "fill_with_noise",
     "is_basic_index",
@@ -79,20 +81,28 @@ class Plan:
     def run(
         self,
         length: int,
-        carries: Sequence[_Array],
-        slices: Sequence[Sequence[_Array]],
-        constants: Sequence[_Array],
-        finals: Sequence[_Array],
-        stacks: Sequence[_Array],
+        inputs: list[Any],
+        outputs: list[Any],
+        taps: Taps,
         steps: tuple[int, int] | None = None,
         reverse: bool = False,
         segments: tuple[int, int] | None = None,
-        snapshots: Sequence[_Array] = ...,
-        stack_axes: Sequence[int] = ...,
-        sums: Sequence[_Array] = ...,
         call_out: Callable[[int, list[NDArray[Any]]], _Array] | None = None,
         export: Callable[[Any], _Array] | None = None,
     ) -> int: ...
+
+@final
+class Taps:
+    def __new__(
+        cls,
+        carries: Sequence[Tap],
+        slices: Sequence[Sequence[Tap]],
+        constants: Sequence[Tap],
+        finals: Sequence[Tap],
+        stacks: Sequence[Tap],
+        snapshots: Sequence[Tap],
+        sums: Sequence[Tap],
+    ) -> Self: ...
 
 @disjoint_base
 class Sieve:

@@ -80,15 +80,11 @@ def run_bound(bound: Bound, loop: PlainLoop, backend: str) -> tuple[Leaves, Leav
     count, trace, generators = len(problem.init), step.trace, bound.constants.generators
     if bound.homes:
         _check_inputs_stay(bound, problem)
-    axes = [0] * len(step.lowered.ys)
+    ys = trace.outputs[len(trace.carries) :]
+    axes = (0,) * len(ys)
     if problem.out_dim:
-        ys = trace.outputs[len(trace.carries) :]
-        by_leaf = [problem.stack_axis(index, trace.type(slot).shape) for index, slot in enumerate(ys)]
-        axes = [axis for axis, slot in zip(by_leaf, ys, strict=True) for _ in step.lowered.planes([slot])]
-    fills_complex = step.has_complex and bound.engine.fills_complex
-    passes = Passes(
-        step, bound.engine, bound.constants, problem.length - start, problem.reverse, axes, fills_complex
-    )
+        axes = tuple([problem.stack_axis(index, trace.type(slot).shape) for index, slot in enumerate(ys)])
+    passes = Passes(step, bound.engine, bound.constants, problem.length - start, problem.reverse, axes)
     in_torch = partial(
         InPlainTorch, backend, partial(_own_step, problem, bound) if trace.has_own_derivatives else None
     )

@@ -1,6 +1,6 @@
 """A step's forward and backward programs, with typed ports. It holds no tensor and none of the user's code."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -70,6 +70,8 @@ class Program(NamedTuple):
     kernels: dict[str, Any]
     # The back ends on which it has been seen to give what torch gives.
     verified: set[str]
+    # What `run/wiring.py` has worked out.
+    wirings: dict[Hashable, Any]
 
 
 def _program(
@@ -115,6 +117,7 @@ def _program(
         has_call_outs=any(op is not None and op.name == "call_out" for op in computed),
         kernels={},
         verified=set(),
+        wirings={},
     )
 
 
@@ -197,13 +200,8 @@ class CompiledStep(Locked):
         # By captured plane, where it is not the plain one: the order of axes that reads its memory in order.
         orders = enumerate(trace.type(slot).memory_order() for slot, _ in step.planes(trace.captured))
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
-        self.has_complex = any(each.dtype.is_complex for each in trace.types)
+        self.output_of_plane = [at for at, slot in enumerate(trace.outputs) for _ in step.planes([slot])]
         inputs = trace.carries + trace.xs + trace.captured
-        # Among the planes of the ys, and among those of the inputs. Each follows its real plane.
-        self.imaginary_ys, self.imaginary_inputs = (
-            frozenset(at for at, (_, is_imaginary) in enumerate(step.planes(slots)) if is_imaginary)
-            for slots in (trace.outputs[len(trace.carries) :], inputs)
-        )
         self.memory = MemoryPlan()
         # The inputs that some gradient reaches.
         self.reached: frozenset[int] = frozenset()
@@ -218,7 +216,10 @@ class CompiledStep(Locked):
         results = self.forward.carries[: len(step.carries)] + self.forward.stacks[: len(step.ys)]
         self.converts_results = [port.dtype for port in results] != self.dtypes
         # The leaves of `ys` that the backward reads.
-        self.kept_ys = sorted({*self.memory.in_ys.values(), *self.memory.earlier_ys.values()})
+        leaves = [at - len(trace.carries) for at in self.output_of_plane[len(step.carries) :]]
+        self.kept_ys = sorted(
+            {leaves[at] for at in (*self.memory.in_ys.values(), *self.memory.earlier_ys.values())}
+        )
         # By the name of an engine: what `cost.py` has worked out.
         self.savings: dict[str, tuple[float, float]] = {}
         self._backwards: dict[frozenset[int], list[Phase]] = {}

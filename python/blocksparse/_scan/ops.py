@@ -48,10 +48,11 @@ class _Arguments(NamedTuple):
             cache.put(self.step, step)
         device = step.trace.device
         constants = Constants(self.numbers, self.fresh, [private.default_generator(device)])
-        return Passes(step, engine_for("auto", device), constants, self.length, self.reverse, list(self.axes))
+        engine = engine_for("auto", device)
+        return Passes(step, engine, constants, self.length, self.reverse, tuple(self.axes), are_planes=True)
 
     def split(self, passes: Passes, noise: Sequence[Tensor]) -> Inputs:
-        return passes.inputs([*self.inputs, *noise], are_planes=True)
+        return passes.inputs([*self.inputs, *noise])
 
 
 def _forward(*arguments: Any) -> Leaves:

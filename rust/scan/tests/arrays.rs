@@ -12,7 +12,7 @@ fn check_transposed<T: Pod + PartialEq + std::fmt::Debug>(dtype: DType, bits: im
         let source: Vec<T> = (0..columns * stride).map(&bits).collect();
         let mut copy = vec![T::zeroed(); rows * columns];
         let transposed = Array::new(dtype, &source, &shape, &[1, stride]);
-        ArrayMut::new(dtype, &mut copy, &shape, 0).copy_from(&transposed).unwrap();
+        ArrayMut::new(dtype, &mut copy, &shape).copy_from(&transposed).unwrap();
         let expected: Vec<T> =
             (0..copy.len()).map(|at| source[at / columns + at % columns * stride]).collect();
         assert_eq!(copy, expected, "{shape:?}");
@@ -25,7 +25,7 @@ fn check_alternate<T: Pod + PartialEq + std::fmt::Debug>(dtype: DType, bits: imp
         let source: Vec<T> = (0..2 * len - 1).map(&bits).collect();
         let mut copy = vec![T::zeroed(); len];
         let alternate = Array::new(dtype, &source, &[len], &[2]);
-        ArrayMut::new(dtype, &mut copy, &[len], 0).copy_from(&alternate).unwrap();
+        ArrayMut::new(dtype, &mut copy, &[len]).copy_from(&alternate).unwrap();
         assert_eq!(copy, source.into_iter().step_by(2).collect::<Vec<_>>(), "{len}");
     }
 }

@@ -1,10 +1,13 @@
 """The Rust engine."""
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from ..._native.scan import Plan
+from torch import Tensor
+
+from ..._native.scan import Plan, Taps
 from ..._runtime import as_capsule, exporter_of
 from .. import torch_private as private
 from ..compiled import CompiledStep, Program
@@ -13,8 +16,12 @@ from ..run.engine import Launch
 from . import pool
 
 
+def _exported(function: Callable[..., Tensor], *arguments: Any) -> object:
+    return as_capsule(function(*arguments))
+
+
 class Cpu:
-    name, backend, call_seconds, fills_complex = "cpu", "native", 0.0, True
+    name, backend, call_seconds = "cpu", "native", 0.0
 
     def plan(self, program: Program) -> Plan:
         plan: Plan | None = program.kernels.get(self.name)
@@ -31,13 +38,16 @@ class Cpu:
     empty = staticmethod(pool.empty)
 
     def execute(self, program: Program, launch: Launch) -> int:
-        export = exporter_of([*launch.carries, *launch.constants, *chain(*launch.slices)])
+        length, inputs, outputs, wiring, steps, reverse, segments, call_out = launch
+        if (taps := wiring.prepared.get(self.name)) is None:
+            taps = wiring.prepared[self.name] = Taps(*wiring.taps)
+        run, export = self.plan(program).run, exporter_of(inputs)
         try:
-            if (call_out := launch.call_out) is None:
-                return self.plan(program).run(*launch, export)
-            launch = launch._replace(call_out=lambda number, arrays: as_capsule(call_out(number, arrays)))  # type: ignore[arg-type,return-value]
+            if call_out is None:
+                return run(length, inputs, outputs, taps, steps, reverse, segments, None, export)
             with private.without_autocast():
-                return self.plan(program).run(*launch, export)
+                ask = partial(_exported, call_out)
+                return run(length, inputs, outputs, taps, steps, reverse, segments, ask, export)
         except ArithmeticError as fault:
             raise Fault(str(fault)) from fault
 

@@ -1,6 +1,5 @@
 """For the back ends that hold a value for every step: how they cut a run into stretches that fit in memory."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from torch import Tensor
 from .. import torch_private as private
 from ..compiled import Program
 from ..run.engine import Launch
+from ..run.wiring import Ports, Tap
+from ..trees import Leaves
 
 MOST_BYTES = 2 << 30
 """What a call may take for its work, beside its inputs, its results and what the backward keeps."""
@@ -85,9 +86,27 @@ def with_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def stacks_by_time(launch: Launch) -> list[Tensor]:
-    pairs = itertools.zip_longest(launch.stacks, launch.stack_axes)
-    return [stack.movedim(axis, 0) if axis else stack for stack, axis in pairs]
+def _view(tensors: Leaves, tap: Tap) -> Tensor:
+    tensor = tensors[tap.tensor]
+    if tap.part is not None:
+        tensor = torch.view_as_real(with_memory(tensor).resolve_conj())[..., tap.part]
+    if tap.axes is not None:
+        tensor = tensor.permute([axis for axis in tap.axes if axis is not None])
+        tensor = tensor[tuple(None if axis is None else slice(None) for axis in tap.axes)]
+    return tensor if tap.trim is None else tensor[tap.trim[0] : len(tensor) - tap.trim[1]]
+
+
+def ports_of(launch: Launch) -> Ports[Tensor]:
+    def views(tensors: Leaves, taps: list[Tap]) -> Leaves:
+        return [_view(tensors, tap) for tap in taps]
+
+    carries, slices, constants, *filled = launch.wiring.taps
+    return Ports(
+        views(launch.inputs, carries),
+        [views(launch.inputs, pieces) for pieces in slices],
+        views(launch.inputs, constants),
+        *(views(launch.outputs, taps) for taps in filled),
+    )
 
 
 def budget(device: torch.device) -> int:

@@ -9,33 +9,22 @@ from torch import Tensor
 
 from ..compiled import CompiledStep, Program
 from ..trees import Leaves
+from .wiring import Wiring
 
 
 class Launch(NamedTuple):
-    """The tensors and options of one run of a program. Each list matches the program's ports, dtypes included.
-
-    The engine fills `finals`, `stacks`, `snapshots` and `sums`. The fields are in the order of `Plan.run`.
-    """
+    """The tensors and options of one run of a program. The engine fills `outputs`."""
 
     length: int
-    # The first value of each carry, then the snapshots of each replayed one.
-    carries: Leaves
-    # Time is on axis 0. Each may come in pieces, which follow one another in time.
-    slices: Sequence[Leaves]
-    constants: Leaves
-    finals: Leaves
-    stacks: Leaves
+    inputs: Leaves
+    outputs: Leaves
+    wiring: Wiring
     # Which steps to run, counted in the order that they run.
     steps: tuple[int, int]
     # Whether the first step to run is the last in the tensors.
     reverse: bool
     # The steps of the first segment and of each later one.
     segments: tuple[int, int] | None
-    # The carries at the start of each segment, or nothing.
-    snapshots: Leaves
-    # By port: where time is in the first stacks. In the others it is on axis 0.
-    stack_axes: Sequence[int]
-    sums: Leaves
     # Given the number of a call-out and its operands, as tensors or NumPy arrays, it returns the result.
     call_out: Callable[[int, list[Any]], Tensor] | None
 
@@ -48,8 +37,6 @@ class Engine(Protocol):
     backend: str
     # What one run of a program costs, beyond what it does on the CPU's engine.
     call_seconds: float
-    # Whether a complex tensor among the stacks of a launch can stand for two ports.
-    fills_complex: bool
 
     def accept(self, step: CompiledStep) -> None:
         """Get ready to run this step, or decline it."""

@@ -12,7 +12,7 @@ from .. import torch_private as private
 from ..errors import Declined
 from ..trees import Leaves
 from .passes import Inputs, Kept, Passes
-from .planes import Gradients, joined, joined_gradients, split_gradients
+from .planes import Gradients
 from .verify import is_verified, verify_backward
 
 # Gives the gradients by way of plain torch. The last argument is why an engine cannot, if that is news to the user.
@@ -34,30 +34,11 @@ def _watcher(tensor: Tensor) -> Tensor:
 def backward_in_engine(
     passes: Passes, inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]
 ) -> Gradients:
-    phases = passes.step.backward(frozenset([at for at, each in enumerate(cotangents) if each is not None]))
+    phases = passes.phases(cotangents)
     for phase in phases:
         if not is_verified(passes, phase.program):
             verify_backward(passes, phase, inputs)
     return passes.backward(phases, inputs, kept, cotangents)
-
-
-def _forward(passes: Passes, inputs: Inputs) -> tuple[Leaves, Kept, int]:
-    """`Passes.forward` for whole tensors."""
-    if not passes.step.has_complex:
-        return passes.forward(inputs)
-    planes, kept, steps = passes.forward(inputs.as_planes())
-    return joined(passes.step.trace, passes.step.trace.outputs, planes), kept, steps
-
-
-def _backward(passes: Passes, inputs: Inputs, kept: Kept, cotangents: Sequence[Tensor | None]) -> Gradients:
-    """`backward_in_engine` for whole tensors."""
-    trace = passes.step.trace
-    if not passes.step.has_complex:
-        return backward_in_engine(passes, inputs, kept, cotangents)
-    planes = backward_in_engine(
-        passes, inputs.as_planes(), kept, split_gradients(trace, trace.outputs, cotangents)
-    )
-    return joined_gradients(trace, trace.carries + trace.xs + trace.captured, planes)
 
 
 class _Scan(torch.autograd.Function):
@@ -66,7 +47,7 @@ class _Scan(torch.autograd.Function):
         ctx: Any, passes: Passes, in_torch: InTorch, ran: list[int], *flat: Tensor
     ) -> tuple[Tensor, ...]:
         step = passes.step
-        outputs, kept, steps = _forward(passes, passes.inputs(list(flat), are_planes=False))
+        outputs, kept, steps = passes.forward(passes.inputs(list(flat)))
         ran.append(steps)
         ctx.passes, ctx.in_torch, ctx.steps = passes, in_torch, steps
         # The caller may change `ys` in place, as they may a stack. `.data` hides that from autograd's check.
@@ -87,7 +68,7 @@ class _Scan(torch.autograd.Function):
         saved = iter(ctx.saved_tensors)
         flat, residuals = list(islice(saved, ctx.counts[0])), list(islice(saved, ctx.counts[1]))
         passes: Passes = ctx.passes.with_length(ctx.steps)
-        inputs, unused = passes.inputs(flat, are_planes=False), ctx.passes.length - ctx.steps
+        inputs, unused = passes.inputs(flat), ctx.passes.length - ctx.steps
         if unused:
             inputs = inputs._replace(
                 xs=[x[:-unused] for x in inputs.xs], noise=[x[:-unused] for x in inputs.noise]
@@ -98,9 +79,9 @@ class _Scan(torch.autograd.Function):
         else:
             kept = Kept(dict(zip(passes.step.kept_ys, saved, strict=False)), residuals, list(saved))
             if private.versions(ctx.watchers) != ctx.versions:
-                kept = _forward(passes, inputs)[1]
+                kept = passes.forward(inputs)[1]
             try:
-                gradients = _backward(passes, inputs, kept, cotangents)
+                gradients = backward_in_engine(passes, inputs, kept, cotangents)
             except Declined as refusal:
                 gradients = ctx.in_torch(passes, inputs, cotangents, refusal)
         for at in range(len(inputs.carries), len(inputs.carries) + len(inputs.xs)) if unused else ():
@@ -114,7 +95,7 @@ def apply(
 ) -> tuple[Leaves, int]:
     """The final carries followed by the stacks, and the number of steps that ran. `in_torch` takes `states`."""
     if not passes.step.trace.seeds:
-        outputs, _, steps = _forward(passes, inputs)
+        outputs, _, steps = passes.forward(inputs)
         return outputs, steps
     flat = []
     for at, leaf in enumerate(inputs.carries + inputs.xs + inputs.captured):

@@ -32,11 +32,11 @@ def split_gradients(trace: Trace, slots: Sequence[Slot], gradients: Iterable[Ten
 
 
 def joined_gradients(trace: Trace, slots: Sequence[Slot], planes: Iterable[Tensor | None]) -> Gradients:
-    """Two planes may be one complex tensor already. One missing plane of two is zeros."""
+    """One missing plane of two is zeros."""
     rest, gradients = iter(planes), []
     for slot in slots:
         first = next(rest)
-        if trace.type(slot).dtype.is_complex and (first is None or not first.is_complex()):
+        if trace.type(slot).dtype.is_complex:
             if (second := next(rest)) is not None:
                 first = torch.complex(torch.zeros_like(second) if first is None else first, second)
             elif first is not None:

@@ -80,7 +80,5 @@ class InPlainTorch:
             carries = outputs[: len(carries)]
             ys.append(outputs[len(carries) :])
         by_leaf = zip(*(ys[::-1] if passes.reverse else ys), strict=True)
-        stacked = [
-            torch.stack(steps, axis) for steps, axis in zip(by_leaf, passes.axes_of_leaves, strict=True)
-        ]
+        stacked = [torch.stack(steps, axis) for steps, axis in zip(by_leaf, passes.stack_axes, strict=True)]
         return carries + stacked, [leaf for group in groups for leaf in group]

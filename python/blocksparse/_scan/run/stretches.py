@@ -57,6 +57,6 @@ def run_stretches(
             break
     ys = stacks[0]
     if len(stacks) > 1:
-        by_leaf = zip(zip(*stacks[::order], strict=True), passes.axes_of_leaves, strict=True)
+        by_leaf = zip(zip(*stacks[::order], strict=True), passes.stack_axes, strict=True)
         ys = [concatenated(parts, axis) for parts, axis in by_leaf]
     return carries, ys

@@ -128,8 +128,8 @@ class _OneStep:
     """The same step in the engine and in torch. Both draw from the generators as they are when this is made."""
 
     def __init__(self, passes: Passes) -> None:
-        axes = [0] * len(passes.stack_axes)
-        self.passes = replace(passes, length=1, reverse=False, stack_axes=axes, fills_complex=False)
+        axes = (0,) * len(passes.step.lowered.ys)
+        self.passes = replace(passes, length=1, reverse=False, stack_axes=axes, are_planes=True)
         self._states = states_of(passes.constants.generators)
 
     def in_engine(self, inputs: Inputs) -> tuple[Inputs, Leaves, Kept]:
@@ -177,6 +177,7 @@ def verify_backward(passes: Passes, phase: Phase, inputs: Inputs) -> None:
     order = [-1, -2] if passes.reverse else [0, 1]
     with _aside(passes):
         one = _OneStep(passes)
+        inputs = Inputs(*map(split, inputs))
         sample = inputs._replace(xs=[leaf[order[0]] for leaf in inputs.xs], noise=[])
         try:
             whole, finals, kept = one.in_engine(sample)

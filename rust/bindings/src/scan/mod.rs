@@ -5,6 +5,7 @@ mod noise;
 mod op;
 mod sieve;
 mod tape;
+mod taps;
 mod view;
 
 use std::collections::HashMap;
@@ -17,11 +18,10 @@ use pyo3::exceptions::{PyArithmeticError, PyMemoryError, PyOverflowError, PyRunt
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use self::view::{View, check_apart, outputs};
+use self::taps::{Outputs, Taps, read};
+use self::view::{View, check_apart};
 use crate::runtime::{executor, without_gil};
 use crate::signals::interruptibly;
-
-type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
 fn to_python(error: Error) -> PyErr {
     match error {
@@ -40,7 +40,7 @@ fn to_numpy<'py>(py: Python<'py>, array: &Array) -> PyResult<Bound<'py, PyAny>> 
         array: &Array,
     ) -> PyResult<Bound<'py, PyAny>> {
         let copy = view::zeros::<T>(py, array.shape())?;
-        View::new(&copy)?.output(0)?.copy_from(array).map_err(to_python)?;
+        View::new(&copy)?.output()?.copy_from(array).map_err(to_python)?;
         Ok(copy)
     }
     match array.dtype() {
@@ -96,47 +96,31 @@ impl Plan {
         without_gil(py, || self.0.step_seconds(executor().threads()))
     }
 
-    /// `export` is called on each of the arrays first, and turns a tensor into its capsule. A complex output
-    /// stands for two.
+    /// `export` is called on each of the arrays first, and turns a tensor into its capsule.
     #[pyo3(signature = (
-        length, carries, slices, constants, finals, stacks, steps = None, reverse = false, segments = None,
-        snapshots = Vec::new(), stack_axes = Vec::new(), sums = Vec::new(), call_out = None, export = None
+        length, inputs, outputs, taps, steps = None, reverse = false, segments = None, call_out = None, export = None
     ))]
     #[allow(clippy::too_many_arguments)]
     fn run<'py>(
         &self,
         py: Python<'py>,
         length: usize,
-        carries: Objects<'py>,
-        slices: Vec<Objects<'py>>,
-        constants: Objects<'py>,
-        finals: Objects<'py>,
-        stacks: Objects<'py>,
+        inputs: Bound<'py, PyList>,
+        outputs: Bound<'py, PyList>,
+        taps: &Taps,
         steps: Option<(usize, usize)>,
         reverse: bool,
         segments: Option<(usize, usize)>,
-        snapshots: Objects<'py>,
-        stack_axes: Vec<usize>,
-        sums: Objects<'py>,
         call_out: Option<Py<PyAny>>,
         export: Option<Bound<'py, PyAny>>,
     ) -> PyResult<usize> {
-        fn inputs<'a>(views: &'a [View]) -> Vec<Array<'a>> {
-            views.iter().map(View::input).collect()
-        }
-        let view = |object: &Bound<'py, PyAny>| match &export {
+        let view = |object: Bound<'py, PyAny>| match &export {
             Some(export) => View::new(&export.call1((object,))?),
-            None => View::new(object),
+            None => View::new(&object),
         };
-        let views = |objects: &Objects<'py>| objects.iter().map(view).collect::<PyResult<Vec<_>>>();
-        let (carries, constants) = (views(&carries)?, views(&constants)?);
-        let slices = slices.iter().map(views).collect::<PyResult<Vec<_>>>()?;
-        let (mut finals, mut stacks) = (views(&finals)?, views(&stacks)?);
-        let (mut snapshots, mut sums) = (views(&snapshots)?, views(&sums)?);
-        check_apart(
-            carries.iter().chain(slices.iter().flatten()).chain(&constants),
-            finals.iter().chain(&stacks).chain(&snapshots).chain(&sums),
-        )?;
+        let views = |objects: Bound<'py, PyList>| objects.iter().map(view).collect::<PyResult<Vec<_>>>();
+        let (inputs, mut outputs) = (views(inputs)?, views(outputs)?);
+        check_apart(&inputs, &outputs)?;
         let raised = OnceLock::new();
         let ask_python = call_out.as_ref().map(|function| {
             |index: usize, operands: &[Array], result: &mut ArrayMut| {
@@ -149,20 +133,24 @@ impl Plan {
             }
         });
         let (start, end) = steps.unwrap_or((0, length));
-        let mut arguments = Arguments {
-            length,
-            steps: start..end,
-            reverse,
-            segments: segments.map(|(first, every)| Segments { first, every }),
-            carries: inputs(&carries),
-            slices: slices.iter().map(|pieces| inputs(pieces)).collect(),
-            constants: inputs(&constants),
-            finals: outputs(&mut finals, &[])?,
-            snapshots: outputs(&mut snapshots, &[])?,
-            stacks: outputs(&mut stacks, &stack_axes)?,
-            sums: outputs(&mut sums, &[])?,
-            call_out: ask_python.as_ref().map(|function| function as _),
+        let mut outputs = Outputs::new(&mut outputs)?;
+        let mut arguments = || {
+            Ok(Arguments {
+                length,
+                steps: start..end,
+                reverse,
+                segments: segments.map(|(first, every)| Segments { first, every }),
+                carries: read(&inputs, &taps.carries)?,
+                slices: taps.slices.iter().map(|pieces| read(&inputs, pieces)).collect::<Result<_, _>>()?,
+                constants: read(&inputs, &taps.constants)?,
+                finals: outputs.take(&taps.finals)?,
+                snapshots: outputs.take(&taps.snapshots)?,
+                stacks: outputs.take(&taps.stacks)?,
+                sums: outputs.take(&taps.sums)?,
+                call_out: ask_python.as_ref().map(|function| function as _),
+            })
         };
+        let mut arguments = arguments().map_err(to_python)?;
         let outcome = interruptibly(py, |executor| self.0.run(&mut arguments, executor))?;
         outcome.map_err(|error| raised.get().map_or_else(|| to_python(error), |raised| raised.clone_ref(py)))
     }
@@ -184,6 +172,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<sieve::Sieve>()?;
     module.add_class::<tape::Tape>()?;
     module.add_class::<tape::Vocabulary>()?;
+    module.add_class::<Taps>()?;
     module.add_function(wrap_pyfunction!(sieve::is_basic_index, module)?)?;
     module.add_function(wrap_pyfunction!(dictionaries::match_copies, module)?)?;
     module.add_function(wrap_pyfunction!(noise::fill_with_noise, module)?)?;

@@ -43,7 +43,7 @@ pub struct View<'py> {
     strides: Few<usize>,
     is_writable: bool,
     /// Then its last axis is that of the two parts.
-    is_complex: bool,
+    pub is_complex: bool,
 }
 
 fn row_major(shape: &[usize]) -> impl Iterator<Item = usize> {
@@ -164,7 +164,7 @@ impl<'py> View<'py> {
 
     /// No other view that is in use may overlap it: see [`check_apart`].
     #[allow(unsafe_code)]
-    pub fn output(&mut self, time: usize) -> PyResult<ArrayMut<'_>> {
+    pub fn output(&mut self) -> PyResult<ArrayMut<'_>> {
         let mut axes = self.strides.iter().zip(row_major(&self.shape)).zip(&self.shape);
         let is_dense =
             self.bytes == 0 || axes.all(|((&stride, dense), &extent)| extent == 1 || stride == dense);
@@ -173,31 +173,14 @@ impl<'py> View<'py> {
         }
         // SAFETY: as for `input`, and the memory is writable and not otherwise borrowed.
         let data = unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) };
-        Ok(ArrayMut::new(self.dtype, data, &self.shape, time))
+        Ok(ArrayMut::new(self.dtype, data, &self.shape))
     }
-}
-
-/// A complex view gives two. `times` holds the time axis of the first of them; that of the others is 0.
-pub fn outputs<'a>(views: &'a mut [View], times: &[usize]) -> PyResult<Vec<ArrayMut<'a>>> {
-    let mut arrays = Vec::with_capacity(views.len());
-    for view in views {
-        let (is_complex, time) = (view.is_complex, times.get(arrays.len()).copied().unwrap_or(0));
-        if is_complex && time > 0 && time + 1 >= view.shape.len() {
-            return Err(PyValueError::new_err("an output of the scan engine has no such axis"));
-        }
-        let array = view.output(time)?;
-        if is_complex { arrays.extend(array.into_planes()) } else { arrays.push(array) }
-    }
-    Ok(arrays)
 }
 
 /// Refuses an output that shares memory with any other array.
-pub fn check_apart<'a, 'py: 'a>(
-    inputs: impl Iterator<Item = &'a View<'py>>,
-    outputs: impl Iterator<Item = &'a View<'py>>,
-) -> PyResult<()> {
+pub fn check_apart(inputs: &[View], outputs: &[View]) -> PyResult<()> {
     let mut written: Vec<Range<usize>> =
-        outputs.map(View::addresses).filter(|range| !range.is_empty()).collect();
+        outputs.iter().map(View::addresses).filter(|range| !range.is_empty()).collect();
     written.sort_unstable_by_key(|range| range.start);
     let is_written = |read: Range<usize>| {
         written
@@ -205,7 +188,7 @@ pub fn check_apart<'a, 'py: 'a>(
             .is_some_and(|range| range.start < read.end)
     };
     if written.windows(2).any(|pair| pair[1].start < pair[0].end)
-        || inputs.map(View::addresses).any(is_written)
+        || inputs.iter().map(View::addresses).any(is_written)
     {
         return Err(PyValueError::new_err("an output of the scan engine overlaps another array"));
     }

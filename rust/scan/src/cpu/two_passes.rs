@@ -55,7 +55,7 @@ impl TwoPasses {
         stacks.extend(
             self.handed()
                 .zip(&mut handed)
-                .map(|(node, room)| ArrayMut::new(node.dtype, &mut room[..], &shape(node), 0)),
+                .map(|(node, room)| ArrayMut::new(node.dtype, &mut room[..], &shape(node))),
         );
         let mut first = Arguments {
             segments: arguments.segments,

@@ -44,9 +44,9 @@ impl Tensor {
 
     fn output(&mut self) -> ArrayMut<'_> {
         match &mut self.0 {
-            Data::F32(data) => ArrayMut::new(DType::F32, data, &self.1, 0),
-            Data::F64(data) => ArrayMut::new(DType::F64, data, &self.1, 0),
-            Data::I64(data) => ArrayMut::new(DType::I64, data, &self.1, 0),
+            Data::F32(data) => ArrayMut::new(DType::F32, data, &self.1),
+            Data::F64(data) => ArrayMut::new(DType::F64, data, &self.1),
+            Data::I64(data) => ArrayMut::new(DType::I64, data, &self.1),
         }
     }
 

@@ -14,7 +14,7 @@ from .kernels import STAGES, Kernels
 
 
 class Cuda:
-    backend, call_seconds, fills_complex = "native", 0.0, False
+    backend, call_seconds = "native", 0.0
 
     def __init__(self, device: torch.device) -> None:
         # Each device has its own kernels, and so its own check of them.

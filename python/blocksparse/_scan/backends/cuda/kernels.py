@@ -1,7 +1,6 @@
 """Runs one program on a GPU: gives tensors to the buffers of its plan, and makes the launches."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from ...._native import scan_devices
 from ...compiled import Program
 from ...errors import Declined, Fault
 from ...run.engine import Launch
+from ...run.wiring import Ports
 from ..products import contract
-from ..timeline import Stretch, Timeline, budget, stacks_by_time, with_memory
+from ..timeline import Stretch, Timeline, budget, ports_of, with_memory
 from .driver import Module, gpu_of
 
 STAGES = ("before", "early", "late", "after")
@@ -75,15 +75,15 @@ class Kernels:
 
     def run(self, program: Program, launch: Launch) -> None:
         plan, buffers = self.plan, _Buffers(self.plan["buffers"], self.device)
-        timeline, snapshots, stacks = Timeline.of(program, launch), launch.snapshots, stacks_by_time(launch)
+        timeline, ports = Timeline.of(program, launch), ports_of(launch)
         fault = torch.zeros(1, dtype=torch.int32, device=self.device) if plan["may_fault"] else None
-        for buffer, constant in zip(plan["constants"], launch.constants, strict=True):
+        for buffer, constant in zip(plan["constants"], ports.constants, strict=True):
             buffers.give(buffer, constant)
         for buffer in plan["totals"]:
             buffers[buffer].zero_()
         self._launch_all(plan["before"], buffers, fault, 1)
 
-        carries = list(launch.carries)
+        carries = list(ports.carries)
         main = [(index, each) for index, each in enumerate(plan["carries"]) if each["end"] is not None]
         for stretch in timeline.stretches(
             *launch.steps, max(budget(self.device) // max(self.bytes_per_step, 1), 1)
@@ -92,9 +92,9 @@ class Kernels:
                 buffers.give(each["start"], carry)
                 if each["end"] is None:
                     buffers[each["start"]] = buffers[each["start"]][-1 - stretch.segment]
-            for (_, each), snapshot in zip(main, snapshots, strict=False):
+            for (_, each), snapshot in zip(main, ports.snapshots, strict=False):
                 buffers[each["snapshots"]] = snapshot[stretch.segment]
-            self._run_stretch(timeline, stretch, buffers, fault, launch.slices, stacks, bool(snapshots))
+            self._run_stretch(timeline, stretch, buffers, fault, ports)
             for index, each in main:
                 carries[index] = buffers[each["end"]]
                 del buffers[each["end"]]
@@ -104,7 +104,7 @@ class Kernels:
         if fault is not None and (found := int(fault)):
             raise Fault(" and ".join(cause for bit, cause in _FAULTS.items() if found & bit))
         results = [carries[index] for index, _ in main] + [buffers[buffer] for buffer in plan["sums"]]
-        for target, result in zip([*launch.finals, *launch.sums], results, strict=True):
+        for target, result in zip([*ports.finals, *ports.sums], results, strict=True):
             target.copy_(result.view(target.shape))
 
     def _run_stretch(
@@ -113,16 +113,14 @@ class Kernels:
         stretch: Stretch,
         buffers: _Buffers,
         fault: Tensor | None,
-        slices: Sequence[Sequence[Tensor]],
-        stacks: Sequence[Tensor],
-        takes_snapshots: bool,
+        ports: Ports[Tensor],
     ) -> None:
         plan, (start, count, span, segment, done) = self.plan, stretch
         buffers.repeats |= {"each_step": span, "each_replayed": timeline.every}
-        for buffer, pieces in zip(plan["slices"], slices, strict=True):
+        for buffer, pieces in zip(plan["slices"], ports.slices, strict=True):
             if buffer is not None:
                 buffers.give(buffer, timeline.take(pieces, start, span))
-        targets = [timeline.take([stack], start, count) for stack in stacks]
+        targets = [timeline.take([stack], start, count) for stack in ports.stacks]
         for buffer, target in zip(plan["stacks"], targets, strict=True):
             if span == count and target.is_contiguous():
                 buffers.setdefault(buffer, target)
@@ -134,7 +132,7 @@ class Kernels:
             return tensor.data_ptr() + (tensor.nbytes // span * (span - 1) if is_backwards else 0)
 
         kernel, first = plan["recurrence"], timeline.start_of(segment + 1) - start
-        first_snapshot = int(done > 0) if takes_snapshots else _NEVER
+        first_snapshot = int(done > 0) if ports.snapshots else _NEVER
         counts = count, span, -1 if timeline.reverse else 1, first, timeline.every, first_snapshot
         arguments = [*map(first_to_run, kernel["buffers"]), _address(fault), *counts]
         self.module.launch(

@@ -28,7 +28,6 @@ class Parallel:
     name = backend = "parallel"
     # About a hundred operators, and a wait for the device.
     call_seconds = 1.5e-3
-    fills_complex = False
 
     def prepared(self, program: Program) -> ParallelProgram:
         prepared: ParallelProgram | None = program.kernels.get(self.name)

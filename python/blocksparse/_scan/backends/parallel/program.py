@@ -9,7 +9,7 @@ from ...._native.scan_devices import outline
 from ...compiled import Program
 from ...errors import Fault
 from ...run.engine import Launch
-from ..timeline import Timeline, budget, stacks_by_time, with_memory
+from ..timeline import Timeline, budget, ports_of, with_memory
 from .evaluate import Evaluator, Values
 from .nodes import Node, schedule
 from .recurrence import MOST_COUPLED, Follower, Recurrence
@@ -65,21 +65,21 @@ class ParallelProgram:
         )
 
     def run(self, program: Program, launch: Launch) -> None:
-        found, timeline, stacks = self.outline, Timeline.of(program, launch), stacks_by_time(launch)
-        device = next(each.device for each in (*launch.finals, *stacks, *launch.sums))
+        found, timeline, ports = self.outline, Timeline.of(program, launch), ports_of(launch)
+        device = launch.outputs[0].device
         evaluator = Evaluator(self.nodes, found["first_inside"], self.totals, device, launch.call_out)
-        for index, constant in zip(found["constants"], launch.constants, strict=True):
+        for index, constant in zip(found["constants"], ports.constants, strict=True):
             if index is not None:
                 evaluator.fixed[index] = with_memory(constant)[None]
-        state = [with_memory(each)[None] for each in launch.carries[: len(launch.finals)]]
-        seeds = launch.carries[len(launch.finals) :]
+        state = [with_memory(each)[None] for each in ports.carries[: len(ports.finals)]]
+        seeds = ports.carries[len(ports.finals) :]
         most_bytes, most_steps = budget(device) // _PARTS_OF_BUDGET, self.steps_at_once(device)
         main = Follower(self.main, evaluator, timeline.reverse, most_bytes)
         replay = Follower(self.replay, evaluator, not timeline.reverse, most_bytes)
 
         totals: Values = {}
         for start, count, span, segment, done in timeline.stretches(*launch.steps, most_steps):
-            pairs = zip(found["slices"], launch.slices, strict=True)
+            pairs = zip(found["slices"], ports.slices, strict=True)
             values: Values = {
                 at: with_memory(timeline.take(each, start, span)) for at, each in pairs if at is not None
             }
@@ -92,7 +92,7 @@ class ParallelProgram:
                 values |= {at: timeline.leading(each, count) for at, each in stepped.items()}
             # Copies, since a view would keep the whole stretch alive.
             state = [each.clone() for each in main.follow(values, state, count)]
-            for index, snapshot in zip(self.main.carries, launch.snapshots, strict=False):
+            for index, snapshot in zip(self.main.carries, ports.snapshots, strict=False):
                 states = evaluator.tensor(index, values[index], count)
                 first = timeline.start_of(segment + 1) - start if done else 0
                 at = torch.arange(min(first, count), count, timeline.every, device=device)
@@ -101,7 +101,7 @@ class ParallelProgram:
                 ]
                 del states
             values = evaluator.evaluate(values, self.results, count)
-            for index, stack in zip(found["stacks"], stacks, strict=True):
+            for index, stack in zip(found["stacks"], ports.stacks, strict=True):
                 timeline.take([stack], start, count).copy_(evaluator.tensor(index, values[index]))
             for index, total in self.totals.items():
                 part = evaluator.tensor(index, values[index])
@@ -114,5 +114,5 @@ class ParallelProgram:
             if True in happened:
                 raise Fault(evaluator.faults[happened.index(True)][0])
         results = state + [evaluator.tensor(at, sums[at]) for at in found["sums"]]
-        for target, result in zip([*launch.finals, *launch.sums], results, strict=True):
+        for target, result in zip([*ports.finals, *ports.sums], results, strict=True):
             target.copy_(result[0])

@@ -37,6 +37,19 @@ pub struct ArrayMut<'a> {
     pub(crate) bytes: Destination<'a>,
 }
 
+fn no_such_view(shape: &[usize]) -> Error {
+    Error::Arguments(format!("an array of shape {shape:?} does not have the view that its port takes"))
+}
+
+fn reorder(shape: &mut Few<usize>, strides: &mut Few<isize>, axes: &[Option<usize>]) -> Result<()> {
+    let named = || axes.iter().flatten();
+    if named().count() != shape.len() || !(0..shape.len()).all(|axis| named().any(|&each| each == axis)) {
+        return Err(no_such_view(shape));
+    }
+    (*shape, *strides) = axes.iter().map(|axis| axis.map_or((1, 0), |at| (shape[at], strides[at]))).unzip();
+    Ok(())
+}
+
 impl<'a> Array<'a> {
     /// `data` runs from the first element to the last.
     pub fn new<T: Pod>(dtype: DType, data: &'a [T], shape: &[usize], strides: &[usize]) -> Self {
@@ -53,6 +66,29 @@ impl<'a> Array<'a> {
         self.shape.rotate_right(is_turned.into());
         self.strides.rotate_right(is_turned.into());
         self
+    }
+
+    /// Drops the last axis, and keeps one index of it: the real or the imaginary part of complex numbers.
+    pub fn keep_part(&mut self, part: usize) -> Result<()> {
+        if self.shape.last().is_none_or(|&extent| part >= extent) {
+            return Err(no_such_view(&self.shape));
+        }
+        self.shape.pop();
+        self.origin += part as isize * self.strides.pop().unwrap_or(0);
+        Ok(())
+    }
+
+    /// `axes` names each of its axes once, and has `None` for a new one.
+    pub fn reorder(&mut self, axes: &[Option<usize>]) -> Result<()> {
+        reorder(&mut self.shape, &mut self.strides, axes)
+    }
+
+    /// Leaves out so many indices at the start and at the end of the first axis.
+    pub fn trim(&mut self, (start, end): (usize, usize)) -> Result<()> {
+        let left = self.shape.first().and_then(|extent| extent.checked_sub(start)?.checked_sub(end));
+        self.shape[0] = left.ok_or_else(|| no_such_view(&self.shape))?;
+        self.origin += start as isize * self.strides[0];
+        Ok(())
     }
 
     /// Its elements in row-major order, if that is how they lie.
@@ -72,14 +108,15 @@ impl<'a> Array<'a> {
 }
 
 impl<'a> ArrayMut<'a> {
-    /// `data` is a row-major array of `shape`. Its axis `time`, if it has one, is taken as the first.
-    pub fn new<T: Pod>(dtype: DType, data: &'a mut [T], shape: &[usize], time: usize) -> Self {
-        let (mut shape, mut strides) = (Few::from(shape), dense_strides(shape).collect::<Few<_>>());
-        if time < shape.len() {
-            shape[..=time].rotate_right(1);
-            strides[..=time].rotate_right(1);
-        }
-        Self { dtype, shape, strides, origin: 0, bytes: Destination::from(bytemuck::cast_slice_mut(data)) }
+    /// `data` is a row-major array of `shape`.
+    pub fn new<T: Pod>(dtype: DType, data: &'a mut [T], shape: &[usize]) -> Self {
+        let (strides, bytes) = (dense_strides(shape).collect(), bytemuck::cast_slice_mut(data).into());
+        Self { dtype, shape: shape.into(), strides, origin: 0, bytes }
+    }
+
+    /// As [`Array::reorder`].
+    pub fn reorder(&mut self, axes: &[Option<usize>]) -> Result<()> {
+        reorder(&mut self.shape, &mut self.strides, axes)
     }
 
     /// The two arrays that alternate in this one, whose last axis has length 2: the parts of complex numbers.

@@ -33,6 +33,6 @@ impl Request {
             Array::dense(*dtype, readable.get(span), shape)
         };
         let operands: Vec<Array> = self.nodes[1..].iter().map(operand).collect();
-        call_out(self.index, &operands, &mut ArrayMut::new(*dtype, result, shape, 0))
+        call_out(self.index, &operands, &mut ArrayMut::new(*dtype, result, shape))
     }
 }

@@ -27,10 +27,7 @@ impl Buffers {
     }
 
     pub fn outputs(&mut self) -> Vec<ArrayMut<'_>> {
-        self.0
-            .iter_mut()
-            .map(|(dtype, shape, bytes)| ArrayMut::new(*dtype, &mut bytes[..], shape, 0))
-            .collect()
+        self.0.iter_mut().map(|(dtype, shape, bytes)| ArrayMut::new(*dtype, &mut bytes[..], shape)).collect()
     }
 
     pub fn add(&mut self, other: &Self) {

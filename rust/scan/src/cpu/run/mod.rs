@@ -110,7 +110,7 @@ impl LoopPlan {
         }
         for (id, array) in self.outer.constants.iter().zip(&arguments.constants) {
             if let Some(id) = id.filter(|&id| !self.directs.has(id)) {
-                ArrayMut::new(array.dtype, &mut arena[self.outer_bytes(id)], &array.shape, 0)
+                ArrayMut::new(array.dtype, &mut arena[self.outer_bytes(id)], &array.shape)
                     .copy_on(executor, array)?;
             }
         }
@@ -137,9 +137,7 @@ impl LoopPlan {
         });
         let mut buffers: Vec<Option<Arena>> = buffers.collect();
         let totals = buffers.iter_mut().enumerate().map(|(total, buffer)| match buffer {
-            Some(buffer) => {
-                Some(ArrayMut::new(node_of(total).dtype, &mut buffer[..], &node_of(total).shape, 0))
-            }
+            Some(buffer) => Some(ArrayMut::new(node_of(total).dtype, &mut buffer[..], &node_of(total).shape)),
             None => own_sum(total).filter(|_| !tiling.is_partial[total]),
         });
         let totals: Vec<Option<ArrayMut>> = totals.collect();
@@ -195,7 +193,7 @@ impl LoopPlan {
             };
             let mut target = match own_sum(total) {
                 Some(sum) => sum,
-                None => ArrayMut::new(dtype, &mut arena[self.outer_bytes(id)], shape, 0),
+                None => ArrayMut::new(dtype, &mut arena[self.outer_bytes(id)], shape),
             };
             target.copy_on(executor, &Array::dense(dtype, whole, shape))?;
         }

@@ -21,7 +21,7 @@ impl<'a> Table<'a> {
             return Ok(Self::InPlace(bytes));
         }
         let mut copy = Arena::of(volume(&array.shape) * array.dtype.bytes());
-        ArrayMut::new(array.dtype, &mut copy[..], &array.shape, 0).copy_on(executor, &array)?;
+        ArrayMut::new(array.dtype, &mut copy[..], &array.shape).copy_on(executor, &array)?;
         Ok(Self::Copied(copy))
     }
 
