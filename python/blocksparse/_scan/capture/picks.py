@@ -15,7 +15,7 @@ from ..._native.scan import is_basic_index
 from .. import torch_private as private
 from .operators import written_slots
 from .recorder import Recorder
-from .trace import Slot, may_overlap_itself
+from .trace import Slot, are_whole_items, may_overlap_itself
 
 _CHANGES = "add_ sub_ mul_ div_ __idiv__ __iand__ __ior__ __ixor__ copy_ fill_ zero_ clamp_ lerp_"
 # The methods that may change a picked item in place.
@@ -97,6 +97,18 @@ def _overlaps_itself(target: Tensor) -> bool:
     return may_overlap_itself(target.shape, target.stride())
 
 
+def _may_overlap_in_part(target: Tensor, index: Any, value: Tensor | float) -> bool:
+    """Torch then raises an error or has its own order of writes."""
+    if not isinstance(value, Tensor) or not private.share_memory(value, target):
+        return False
+    view, moving = _fixed_view(target, index)
+    left = [axis for axis in range(view.ndim) if axis not in dict(moving)]
+    item = [view.shape[axis] for axis in left], [view.stride(axis) for axis in left]
+    return any(_is_window(part) for _, part in moving) or not are_whole_items(
+        item, (value.shape, value.stride()), (target.shape, target.stride())
+    )
+
+
 def _put(target: Tensor, index: Any, value: Tensor | float) -> None:
     """`target[index] = value`, for an index that `is_pick`."""
     view, moving = _fixed_view(target, index)
@@ -175,9 +187,11 @@ class Picks:
         """`x[i] += y` ends by assigning the item to its own place, which needs no second write."""
         pick = self._picks.get(self._recorder.known_slot(value)) if isinstance(value, Tensor) else None
         is_latest = pick is not None and pick.is_changed and pick.time == len(self._recorder.calls)
-        if _overlaps_itself(target):
+        if pick and is_latest and pick.target is target and pick.index is index:
+            return
+        if _overlaps_itself(target) or _may_overlap_in_part(target, index, value):
             target[index] = value
-        elif not (pick and is_latest and pick.target is target and pick.index is index):
+        else:
             _put(target, index, value)
 
     @contextmanager

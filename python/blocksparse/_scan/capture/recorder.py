@@ -345,6 +345,7 @@ class Recorder(Tape, DispatchMode):
             if encoded[0] in self.captured:
                 self.object_to(f"{operator} reshapes or detaches a tensor that outlives the step")
             self._retire(args[0])
+        shapes = [(each, each.shape) for each in targets if each.numel()]
 
         if draws:
             draw = OperatorCall(operator, encoded, named, (), False, None)
@@ -353,6 +354,8 @@ class Recorder(Tape, DispatchMode):
             returned = self.on_custom(operator, lambda: facts.call(*args, **kwargs))
         else:
             returned = facts.call(*args, **kwargs)
+        if any(each.shape != shape for each, shape in shapes):
+            self.object_to(f"{operator} resizes a tensor that holds values")
         if targets and private.operator_name(operator).startswith("_foreach_"):
             # Their versions move only inside the kernel, which does not count under a mode.
             torch.autograd.graph.increment_version([each for each in targets if not each.is_inference()])

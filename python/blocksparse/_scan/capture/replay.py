@@ -1,7 +1,7 @@
 """Runs recorded operators again in torch: the step as it was, whatever has happened to its Python state since."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,6 +37,9 @@ def replay(
         if outcomes is not None and position in outcomes:
             for slot, outcome in zip(filter(None, call.results), outcomes[position], strict=True):
                 tensors[slot] = tensors[slot].copy_(outcome) if slot in tensors else outcome.clone()
+        elif call.operator is aten.detach.default:
+            # It may have been `.data`, whose writes autograd does not count.
+            tensors[cast("Slot", call.results[0])] = resolve(call.args[0]).data
         elif not facts_of(call.operator).is_read:
             args, kwargs = call.decoded(resolve)
             _read_index(call.operator, args)

@@ -109,6 +109,18 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
+Layout = tuple[Sequence[int], Sequence[int]]
+
+
+def are_whole_items(first: Layout, second: Layout, whole: Layout) -> bool:
+    """Whether two views, by shape and strides, span the same axes of a tensor. They then coincide or lie apart."""
+    ours, theirs, all_axes = (
+        [(extent, stride) for extent, stride in zip(*each, strict=True) if extent > 1]
+        for each in (first, second, whole)
+    )
+    return ours == theirs and set(ours) <= set(all_axes)
+
+
 class TensorType(NamedTuple):
     """All of a tensor but its values."""
 

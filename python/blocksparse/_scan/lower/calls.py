@@ -17,6 +17,7 @@ from . import ops
 from .contents import Complex, Contents, from_planes, plane_count, planes_of
 from .dtypes import kind_of, narrowed
 from .graph import Graph
+from .overlap import check_overlap
 from .table import Context, Entry
 from .value import Value
 
@@ -122,6 +123,8 @@ class Lowering:
             overlap = any(may_overlap_itself(each.shape, each.strides) for each in targets)
             if overlap and _functional_name(call.operator) not in ("fill", "zero"):
                 raise Declined("it writes to a tensor whose elements may share their memory")
+            for slot in written:
+                check_overlap(call, slot, self.types, self.contents)
             for slot, value in self.results_of(position, call).items():
                 (self.contents.write if slot in written else self.contents.bind)(slot, value)
 
