@@ -9,7 +9,7 @@ import weakref
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -295,6 +295,7 @@ def has_plain_containers(outline: Branch | None) -> bool:
     return is_plain and all(map(has_plain_containers, outline.children))
 
 
+@lru_cache(maxsize=256)
 def _ranks(strides: tuple[int, ...]) -> Hashable:
     """The order of a slice's axes in memory, which is all that its copy keeps, and does not change with the length."""
     return tuple(map(sorted({0, *strides}).index, strides))

@@ -1,8 +1,9 @@
 """The code whose operators follow from its arguments alone. Whatever is not named here may read anything."""
 
 import dis
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -144,15 +145,17 @@ class Edition:
         self.data = {name: each for name, each in attributes.items() if name in patches or not is_code(each)}
 
 
-# Each with a copy of the attributes.
-_editions: dict[Any, tuple[Edition, list[dict[str, Any]]]] = {}
+# Each with the attributes, and a copy of them.
+_editions: dict[Any, tuple[Edition, list[Mapping[str, Any]], list[dict[str, Any]]]] = {}
 
 
 def edition_of(owner: ModuleType | type) -> Edition:
     known = _editions.get(owner)
-    if known is None or not match_copies([vars(owner)], known[1]):
-        copy = vars(owner).copy()
-        known = _editions[owner] = Edition(owner, copy), [copy]
+    if known is None or not match_copies(known[1], known[2]):
+        # A class shows its attributes through a view, which would have to be copied at each call.
+        attributes = gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
+        copy = attributes.copy()
+        known = _editions[owner] = Edition(owner, copy), [attributes], [copy]
     if not known[0].is_unpatched:
         raise OpaqueError
     return known[0]
