@@ -1,9 +1,11 @@
 """Complex inputs and outputs, whose two planes the engine reads from one tensor and writes into one."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from blocksparse import while_loop
+from blocksparse import scan, while_loop
 from blocksparse._native import runtime
 from blocksparse._runtime import instruction_set
 
@@ -92,3 +94,41 @@ def test_a_loop_that_stops():
     actual = while_loop(lambda z: z.abs().max() > 1e-8, lambda z: rate * z, start, backend="native")
     assert_same(1e8 * actual, 1e8 * expected)
     assert_same(gradients(1e8 * actual, [start]), gradients(1e8 * expected, [start]))
+
+
+LAZY = {"conjugate": torch.conj, "negative": torch._neg_view, "both": lambda z: torch._neg_view(z.conj())}
+
+
+@pytest.mark.parametrize("backend", ["native", "parallel"])
+@pytest.mark.parametrize("name", LAZY)
+def test_inputs_and_cotangents_with_a_lazy_sign(name, backend):
+    leaves, lazy = (complex_leaf(5), complex_leaf(30, 5), complex_leaf(5)), LAZY[name]
+    cotangents = [lazy(torch.randn_like(each)) for each in leaves[:2]]
+    found = []
+    for run in (partial(scan, backend=backend), python_loop):
+        init, xs, rate = map(lazy, leaves)
+        result = run(recurrence(rate), init, xs)
+        found.append((result, torch.autograd.grad(result, leaves, cotangents)))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("backend", ["native", "parallel"])
+@pytest.mark.parametrize("length", [1, 2, 30])
+@pytest.mark.parametrize(
+    "options", [{}, {"reverse": True, "out_dim": 1}, {"checkpoint": 4}, {"used": [0]}, {"used": [1]}]
+)
+def test_one_plane_of_a_weight_or_a_carry(options, length, backend):
+    rate = complex_leaf(3, 4).T
+
+    def step(h, x):
+        return rate.imag * h + x, h.real
+
+    assert_equals_loop(
+        step, complex_leaf(4, 3), complex_leaf(length, 4, 3), [rate], backend=backend, **options
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (6, 1), (6, 20)])
+def test_a_complex_table(shape):
+    table, rows = complex_leaf(*shape), torch.randint(shape[0], (30, 2))
+    assert_equals_loop(lambda h, row: (0.5j * h + table[row],) * 2, complex_leaf(2, shape[1]), rows, [table])

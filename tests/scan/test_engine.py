@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from blocksparse._native import runtime
-from blocksparse._native.scan import Op, Plan, linear_groups
+from blocksparse._native.scan import Op, Plan, Taps, linear_groups
 from blocksparse._scan.lower.assemble import concatenate, take
 from blocksparse._scan.lower.graph import Graph
 from blocksparse._scan.lower.value import Value, call_out, running, where
+from blocksparse._scan.run.wiring import Ports, Tap
 
 from .programs import Program
 
@@ -157,6 +158,27 @@ def test_capsules_serve_as_arrays():
         program.run(finals=[h])
     with pytest.raises(TypeError, match="float32, float64 and int64"):
         program.run(carries=[capsule(final.half())])
+
+
+@pytest.mark.parametrize(
+    ("name", "tap"),
+    [
+        ("carries", Tap(2)),
+        ("carries", Tap(0, part=3)),
+        ("carries", Tap(0, axes=(1,))),
+        ("slices", [Tap(1, axes=(0, 0))]),
+        ("slices", [Tap(1, trim=(5, 5))]),
+        ("stacks", Tap(0)),
+        ("stacks", Tap(1, part=1)),
+    ],
+)
+def test_a_view_that_the_arrays_do_not_have_is_refused(name, tap):
+    inputs, outputs = [normal(3), normal(9, 3)], [np.empty(3), np.empty((9, 3))]
+    plan = Program(lambda h, x: {"carries": [h + x], "stacks": [h]}, inputs[:1], inputs[1:]).plan
+    taps = Ports([Tap(0)], [[Tap(1)]], [], [Tap(0)], [Tap(1)], [], [])
+    assert plan.run(9, inputs, outputs, Taps(*taps)) == 9
+    with pytest.raises(ValueError, match="port"):
+        plan.run(9, inputs, outputs, Taps(*taps._replace(**{name: [tap]})))
 
 
 def test_a_step_is_compiled_where_there_is_a_compiler():
