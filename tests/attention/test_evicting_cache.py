@@ -156,6 +156,16 @@ def test_a_cache_that_evicts_for_another_pattern_is_refused():
         layer(x, cache=cache)
 
 
+@pytest.mark.parametrize("per_document", [False, True])
+def test_a_cache_that_evicts_for_another_per_document_is_refused(per_document):
+    layer, x = make(per_document=per_document)
+    cache, ids = layer.new_cache(evict=True), torch.zeros(x.shape[:2], dtype=torch.int64)
+    layer(x, cache=cache, document_ids=ids)
+    layer.per_document = not per_document
+    with pytest.raises(ValueError, match="per_document"):
+        layer(x, cache=cache, document_ids=ids)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @torch.no_grad()
 def test_a_compiled_layer_evicts_too():

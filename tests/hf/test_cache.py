@@ -104,3 +104,47 @@ def test_the_example_fine_tunes_saves_loads_and_generates(tmp_path):
     assert torch.equal(
         tokens, model.generate(prompt, max_new_tokens=10, do_sample=False, use_cache=False)[0, -10:]
     )
+
+
+@torch.no_grad()
+def test_an_evicted_cache_is_refused_by_a_dense_model_and_in_a_copy():
+    model, ids = ours(eager(), WINDOW), torch.arange(2, 42)[None]
+    cache = bs.hf.new_cache(model)
+    for piece in ids.split(20, 1):
+        model(piece, past_key_values=cache)
+    twin, dense = copy.deepcopy(cache), eager()
+    for each in model, dense:
+        each.set_attn_implementation("sdpa")
+        with pytest.raises(ValueError, match="gone back to sdpa"):
+            each(ids[:, :1], past_key_values=twin)
+    bs.hf.use(model, WINDOW)
+    with pytest.raises(ValueError, match="went to other attention"):
+        dense(ids[:, :1], past_key_values=cache)
+
+
+def hide_inner_tokens(cache, mask):
+    mask[:, 5:28:4] = mask[:, 6:28:4] = 0
+
+
+def edit_keys(cache, mask):
+    cache.layers[0].keys[:, :, 4:24].neg_()
+
+
+def edit_keys_and_reorder(cache, mask):
+    edit_keys(cache, mask)
+    cache.reorder_cache(torch.tensor([1, 0]))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize("change", [hide_inner_tokens, edit_keys, edit_keys_and_reorder])
+def test_the_means_of_blocks_follow_changes_between_calls(change, padding):
+    model, found = ours(eager(), bs.TopKBlocks(4, 2)), []
+    ids = torch.randint(2, 50, (2, 40))
+    for cache in bs.hf.new_cache(model), transformers.DynamicCache():
+        mask = torch.ones_like(ids)
+        mask[:, :padding] = 0
+        model(ids[:, :30], attention_mask=mask[:, :30], past_key_values=cache)
+        change(cache, mask)
+        found.append(model(ids[:, 30:], attention_mask=mask, past_key_values=cache).logits)
+    assert_near(*found, 1e-4)

@@ -206,3 +206,22 @@ def test_gemma3_lets_an_images_tokens_see_each_other():
         )
     with pytest.warns(UserWarning, match="no tile above the diagonal"):
         ours(model, Pattern.dense(2))(**inputs)
+
+
+AHEAD = torch.arange(40)[:, None] - torch.arange(40)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_top_k_chooses_within_the_models_window_when_that_comes_as_a_tensor():
+    model, ids = ours(eager("mistral", sliding_window=12), TOP), torch.randint(2, 50, (1, 40))
+    mask = ((AHEAD >= 0) & (AHEAD < 12))[None, None]
+    assert_near(
+        model(ids, attention_mask=mask, use_cache=False).logits, model(ids, use_cache=False).logits, 1e-4
+    )
+
+
+@pytest.mark.parametrize("mask", [(AHEAD >= 0) & (AHEAD < 12), AHEAD >= -8])
+def test_top_k_warns_of_a_mask_that_its_choice_does_not_heed(mask):
+    with pytest.warns(UserWarning, match="TopKBlocks chooses among"):
+        ours(eager(), TOP)(torch.randint(2, 50, (1, 40)), attention_mask=mask[None, None])

@@ -15,7 +15,7 @@ from .._patterns import BlockPattern2d, TopKBlocks
 from ..nn._reach import Patterns, Reach, Runs, common
 from ._cache import Loan
 from ._lazy import LazyMask
-from ._masks import Mask, from_tensor
+from ._masks import Mask, escapes_the_choice, from_tensor
 
 _EVERYTHING = BlockPattern2d.full(64)
 
@@ -71,6 +71,11 @@ def attend(
     reach = Reach(pattern, mask.window) if may_evict else None
     origins = [0] if mask.origins is None else mask.origins.tolist()
     held: Runs = ()
+    means = (
+        loan.layer.means(pattern.block_size, mask.key_mask)
+        if loan and isinstance(pattern, TopKBlocks)
+        else None
+    )
     if loan is not None:
         if loan.slots.has_dropped():
             held = loan.slots.held()
@@ -87,7 +92,6 @@ def attend(
         None if each is None else each.to(query.device)
         for each in (mask.key_mask, mask.document_ids, mask.document_starts)
     )
-    means = loan.layer.means(pattern.block_size) if loan and isinstance(pattern, TopKBlocks) else None
     sinks = options.get("sinks") if options.get("s_aux") is None else options["s_aux"].view(-1, 1, 1)
     result = attention(  # type: ignore[call-overload, misc]
         query,
@@ -177,7 +181,8 @@ def _mask_of(
     if tokens != key.shape[2]:  # Evicted from our own cache, which has no unused slots.
         key = key.new_ones(()).expand(batch, 1, tokens, 1)
     # As in transformers, a layer that does not say is taken for a decoder's.
-    return from_tensor(given, query, key, options.get("position_ids"), is_causal is not False)
+    positions, window = options.get("position_ids"), options.get("sliding_window")
+    return from_tensor(given, query, key, positions, window, is_causal is not False)
 
 
 def _in_slots(
@@ -250,6 +255,14 @@ def _fitted(
             "origins",
             "a 4-D attention_mask hides the first cached keys, but position_ids count them, and so do the "
             "pattern's tiles; if they are padding, pass position_ids that start at each row's first real token",
+        )
+    if isinstance(pattern, TopKBlocks) and pattern.k and escapes_the_choice(mask, is_decoder):
+        _warn_once(
+            module,
+            "unchosen",
+            "a TopKBlocks chooses among the earlier blocks of a query's sequence and window, whatever else a 4-D "
+            "attention_mask says: it may choose blocks that this one hides, and a decoder sees all later ones that it "
+            "shows; use a fixed pattern with such a mask",
         )
     if mask.causal:
         return pattern

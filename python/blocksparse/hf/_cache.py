@@ -23,6 +23,22 @@ class Loan(NamedTuple):
     slots: Slots
 
 
+class _Shared(NamedTuple):
+    """A copy of a cache serves the same model, and must see that model's config change."""
+
+    config: PreTrainedConfig | None
+
+    def __deepcopy__(self, _: Any) -> "_Shared":
+        return self
+
+
+def _hide_the_same(old: Tensor | None, new: Tensor | None, tokens: int) -> bool:
+    """Of the first so many tokens."""
+    if old is None or new is None:
+        return all(each is None or bool(each[:, :tokens].all()) for each in (old, new))
+    return torch.equal(old[:, :tokens], new[:, :tokens])
+
+
 class EvictingLayer(cache_utils.CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
@@ -37,7 +53,13 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
         self._means: dict[int, BlockMeans] = {}
         # Several layers may share these keys. A reach of None needs them all.
         self._readers: dict[int, tuple[Reach | None, set[int]]] = {}
-        self._config: PreTrainedConfig | None = None  # A reader's.
+        self._reader = _Shared(None)
+        # What the means were taken from: the keys that were not hidden, and the count of changes to the keys.
+        self._key_mask: Tensor | None = None
+        self._version = 0
+        self._added = 0  # By the last call.
+        # Whether it has handed out keys with gaps, and our attention has not yet come for them.
+        self.is_unread = False
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
@@ -59,14 +81,22 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
     def nbytes(self) -> int:
         return self._slots.nbytes + sum(means.nbytes for means in self._means.values())
 
-    def means(self, block_size: int) -> BlockMeans:
+    def means(self, block_size: int, key_mask: Tensor | None) -> BlockMeans:
+        """`key_mask` covers every token, and may differ from the last call's."""
+        if not _hide_the_same(self._key_mask, key_mask, self._slots.length - self._added):
+            self._means = {}
+        self._key_mask = None if key_mask is None else key_mask.clone()
         if block_size not in self._means:
             self._means[block_size] = BlockMeans()
         return self._means[block_size]
 
+    def _changes(self) -> int:
+        keys = self._slots.stores.get("k")
+        return 0 if keys is None or keys.is_inference() else keys._version
+
     def note_reader(self, module: nn.Module, reach: Reach | None, origins: list[int]) -> bool:
         """Whether this is news."""
-        self._config = getattr(module, "config", None)
+        self._reader, self.is_unread = _Shared(getattr(module, "config", None)), False
         before = self._readers.get(id(module))
         self._readers[id(module)] = reach, set(origins)
         return before != self._readers[id(module)]
@@ -83,21 +113,24 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
 
     @torch.compiler.disable
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        slots = self._slots
-        if self._config is not None and self._config._attn_implementation != NAME:
+        slots, config = self._slots, self._reader.config
+        if config is not None and config._attn_implementation != NAME:
             raise ValueError(
                 f"past_key_values is from blocksparse.hf.new_cache, but the model has gone back to "
-                f"{self._config._attn_implementation} attention, which needs every key; use another cache"
+                f"{config._attn_implementation} attention, which needs every key; use another cache"
             )
         if slots.length and slots.stores["k"].shape[0] != key_states.shape[0]:
             raise ValueError(
                 f"past_key_values holds {slots.stores['k'].shape[0]} rows, but the input has {key_states.shape[0]}; "
                 "use a new cache, or batch_repeat_interleave"
             )
+        if self._changes() != self._version:
+            self._means = {}
         # Evicting before adding lets assisted generation take back the tokens of the last call.
         if self._readers and slots.is_due():
             slots = slots.keeping(self._needed(slots.length))
         self._slots = slots.extended({"k": key_states, "v": value_states})
+        self._added, self._version, self.is_unread = key_states.shape[2], self._changes(), slots.has_dropped()
         return self.keys, self.values
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -108,12 +141,16 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
             raise ValueError(
                 f"crop({count}) needs keys that this cache of {total} tokens has evicted; use a new cache"
             )
-        self._slots = self._slots.truncated(length)
+        self._slots, self.is_unread = self._slots.truncated(length), False
         for means in self._means.values():
             means.truncate(length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        is_edited = self._changes() != self._version
         self._slots = self._slots.reordered(beam_idx)
+        self._means, self._version = {} if is_edited else self._means, self._changes()
+        if self._key_mask is not None:
+            self._key_mask = self._key_mask.index_select(0, beam_idx.to(self._key_mask.device))
         for means in self._means.values():
             means.reorder(beam_idx)
 
@@ -160,6 +197,20 @@ class EvictingCache(cache_utils.DynamicCache):
             EvictingLayer(getattr(each, "is_sliding", False)) if type(each) in plain else each
             for each in self.layers
         ]
+        self._last_updated = 0
+
+    @torch.compiler.disable
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.layers and getattr(self.layers[self._last_updated], "is_unread", False):
+            raise ValueError(
+                "past_key_values is from blocksparse.hf.new_cache and has evicted keys, but the rest "
+                "went to other attention, which needs every key; call blocksparse.hf.use on this model, "
+                "and use a new cache"
+            )
+        self._last_updated = layer_idx
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     @property
     def nbytes(self) -> int:

@@ -33,12 +33,18 @@ class Mask(NamedTuple):
 
 
 def from_tensor(
-    mask: Tensor, query: Tensor, key: Tensor, position_ids: Tensor | None, may_be_cached: bool
+    mask: Tensor,
+    query: Tensor,
+    key: Tensor,
+    position_ids: Tensor | None,
+    window: int | None,
+    may_be_cached: bool,
 ) -> Mask:
     """Reads a boolean mask as SDPA does, and any other as eager attention does, by adding it to the scores.
 
     The tensor alone gives the right values. The rest is found so that tiles start where the sequences do,
-    and so that a `TopKBlocks` does not spend its choice on hidden keys.
+    and so that a `TopKBlocks` does not spend its choice on hidden keys. `window` is the layer's own, which the mask
+    may or may not hold.
     """
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     if not (batch and queries and keys):
@@ -60,6 +66,8 @@ def from_tensor(
     first = torch.where(sees_any, seen.byte().argmax(2), slots).minimum(slots)
     last = torch.where(sees_any, keys - 1 - seen.flip(2).byte().argmax(2), slots).maximum(slots)
     found = found._replace(causal=bool((last == slots).all()), q_offset=end - queries)
+    if found.causal and isinstance(window, int) and (slots - first < window).all():
+        found = found._replace(window=window)
 
     # A sequence starts where no query looks across, in either direction.
     none_back, none_ahead = first.flip(1).cummin(1).values.flip(1) == slots, last.cummax(1).values == slots
@@ -82,6 +90,26 @@ def from_tensor(
         found = found._replace(document_starts=positions)
     is_doubtful = bool(((origins >= 0) & (origins < hidden) & sees_any[:, 0]).any())
     return found._replace(origins=origins.cpu(), has_doubtful_origins=is_doubtful)
+
+
+def escapes_the_choice(mask: Mask, is_decoder: bool) -> bool:
+    """Whether its tensor says more than the other fields, which are all that a `TopKBlocks` heeds."""
+    visible = mask.visible
+    if visible is None or 1 in visible.shape[2:]:
+        return False
+    if is_decoder and not mask.causal:
+        return True
+    keys = torch.arange(visible.shape[3], device=visible.device)
+    slots = torch.arange(visible.shape[2], device=visible.device)[:, None] + mask.q_offset
+    # A query that sees nothing is padding.
+    hidden = ~visible & visible.any(3, keepdim=True)
+    if mask.causal:
+        hidden &= (keys <= slots) & (slots - keys < (mask.window or len(keys)))
+    if mask.key_mask is not None:
+        hidden = hidden & mask.key_mask[:, None, None]
+    if (ids := mask.document_ids) is not None:
+        hidden = hidden & (ids[:, slots] == ids[:, None])[:, None]
+    return bool(hidden.any())
 
 
 def _split(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

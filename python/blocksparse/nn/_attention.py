@@ -195,6 +195,11 @@ class BlockSparseAttention(nn.Module):
                 f"cache={cache!r} evicts for the pattern and window that the layer had when it was made; "
                 "make a new one"
             )
+        counts_documents = self.per_document and "document_ids" in cache._slots.stores and len(x) > 0
+        if cache._reach is not None and cache.length and counts_documents != bool(cache._documents):
+            raise ValueError(
+                f"cache={cache!r} evicts for the per_document that the layer had when it was filled; make a new one"
+            )
         if cache.length and offset is not None:
             raise ValueError(
                 f"offset={offset} comes too late; give it with the first call, and the cache keeps it"
