@@ -17,7 +17,7 @@ def stepping(statement):
     def step(b, inputs):
         x, t = inputs
         b = 0.5 * b + x
-        exec(code, {"b": b, "t": t})
+        exec(code, {"b": b, "t": t, "torch": torch})
         return b, b
 
     return step
@@ -42,11 +42,19 @@ def arguments(statement):
         "b[:, t] = b[0]",
         "b[:, t + 1 : t + 8] = b[:, t : t + 7]",
         "b[:, 2:9] = b[:, t : t + 7]",
+        "b[1:, t] = b[:-1, 0]",
+        "b[1:][:, t] = b[:-1, 0]",
+        "b -= b[:, t, None]",
+        "b[(torch.arange(12) + t) % 12, 0] = b[:, 0]",
+        "torch._foreach_add_([b[1], b[2]], [b[0], b[1]])",
+        "torch.where(b[:, 1:] > 0, b[:, :-1], b[:, 1:], out=b[:, 1:])",
+        "torch.sum(b, 1, out=b[:, 0])",
+        "z = torch.view_as_complex(b.view(12, 6, 2)); z[:, 1:] = z.real[:, :-1]",
     ],
 )
 def test_a_write_that_depends_on_its_order_is_left_to_the_loop(statement):
     given = arguments(statement)
-    with pytest.warns(FallbackWarning):
+    with pytest.warns(FallbackWarning, match="clone what it reads"):
         actual = scan(*given)
     assert_same(actual, python_loop(*given))
 
@@ -65,6 +73,14 @@ def test_a_write_that_depends_on_its_order_is_left_to_the_loop(statement):
         "b[t] = b[t + 1]",
         "b[:, t] = b[:, 2]",
         "b[t, 1] = b[2, t]",
+        "b[t, 1:5] = b[t - 1, 1:5]",
+        "b[:] = b[t]",
+        "b[:] = b[1, 1]",
+        "b[0, :6] += b[t, 6:]",
+        "b[t, 6:] = b[t - 1, :6]",
+        "u = b.detach().clone(); b += torch.cumsum(u, 1, out=u)",
+        "b[t] = b[t, 0]",
+        "b.masked_fill_(b > 1, 0)",
     ],
 )
 def test_any_other_write_runs_natively(statement):

@@ -332,3 +332,11 @@ def test_work_stays_within_the_budget(make, monkeypatch):
     step, init, xs, weights = make(leaf, 3000)
     gradients(parallel(step, init, xs), tensors((xs, weights)))
     assert 30_000 < max(peaks) <= 300_000
+
+
+def test_a_phase_of_the_backward_that_gives_no_gradient():
+    def step(h, x):
+        return x[0], (x[1], x[0].imag)
+
+    xs = torch.randn(4, 2, dtype=torch.cdouble, requires_grad=True), leaf(4, 2)
+    assert_equals_loop(step, torch.zeros(2, dtype=torch.cdouble), xs, backend="parallel", used=[0])

@@ -450,3 +450,16 @@ def test_an_integer_item_still_refuses_a_float():
 
     with pytest.raises(RuntimeError, match="can't be cast"):
         native(step, torch.zeros(12, dtype=torch.int64), TIMES)
+
+
+class LookingBack(torch.nn.Module):
+    def forward(self, h, t, table):
+        return (0.5 * h + table[t - 2 : t + 1].sum(0),) * 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_compiled_layer_with_a_window_that_looks_back():
+    torch.compiler.reset()
+    init, table, step = leaf(3), leaf(12, 3), LookingBack()
+    actual = torch.compile(Scan(step, backend="native"), backend="aot_eager")(init, TIMES + 2, table)
+    assert_same(actual, python_loop(lambda h, t: step(h, t, table), init, TIMES + 2))

@@ -125,6 +125,8 @@ def _compile(step: torch.nn.Module, recordings: Recordings, surveyed: Any, trees
     if bound.start:
         raise Declined("the first step differs from the others")
     trace, default = bound.step.trace, private.default_generator(bound.step.trace.device)
+    if any(call.operator is torch.ops.aten.narrow.Tensor and not call.args[3] for call in trace.calls):
+        raise Declined("a window is empty at the made-up index 0, as one that looks back is")
     if any(
         private.generator_id(each) != private.generator_id(default) for each in bound.constants.generators
     ):

@@ -16,6 +16,10 @@ aten = torch.ops.aten
 READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_"}
+_UNTAGGED_ELEMENTWISE = {
+    *("where", "masked_fill_", "fill_", "floor_divide", "floor_divide_", "copysign_", "gcd_"),
+    *("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"),
+}
 _BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index"}
 
@@ -75,6 +79,10 @@ def _find_facts(operator: Operator) -> Facts:
         is_read=operator in READS,
         is_custom=operator.namespace not in ("aten", "prims", "blocksparse"),
     )
+
+
+def is_elementwise(operator: Operator) -> bool:
+    return torch.Tag.pointwise in operator.tags or private.operator_name(operator) in _UNTAGGED_ELEMENTWISE
 
 
 def fails_for_any_values(operator: Operator, args: Any, kwargs: Any, kind: type[BaseException]) -> bool:

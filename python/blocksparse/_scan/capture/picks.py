@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..._native.scan import is_basic_index
 from .. import torch_private as private
+from .items import CLONE_ADVICE, Layout, never_cross, windowed
 from .operators import written_slots
 from .recorder import Recorder
-from .trace import Slot, are_whole_items, may_overlap_itself
+from .trace import Slot, may_overlap_itself
 
 _CHANGES = "add_ sub_ mul_ div_ __idiv__ __iand__ __ior__ __ixor__ copy_ fill_ zero_ clamp_ lerp_"
 # The methods that may change a picked item in place.
@@ -97,18 +98,6 @@ def _overlaps_itself(target: Tensor) -> bool:
     return may_overlap_itself(target.shape, target.stride())
 
 
-def _may_overlap_in_part(target: Tensor, index: Any, value: Tensor | float) -> bool:
-    """Torch then raises an error or has its own order of writes."""
-    if not isinstance(value, Tensor) or not private.share_memory(value, target):
-        return False
-    view, moving = _fixed_view(target, index)
-    left = [axis for axis in range(view.ndim) if axis not in dict(moving)]
-    item = [view.shape[axis] for axis in left], [view.stride(axis) for axis in left]
-    return any(_is_window(part) for _, part in moving) or not are_whole_items(
-        item, (value.shape, value.stride()), (target.shape, target.stride())
-    )
-
-
 def _put(target: Tensor, index: Any, value: Tensor | float) -> None:
     """`target[index] = value`, for an index that `is_pick`."""
     view, moving = _fixed_view(target, index)
@@ -183,13 +172,33 @@ class Picks:
         self._picks[recorder.slot(item)] = _Pick(target, index, setting, time, is_changed)
         return item
 
+    def _may_copy(self, target: Tensor, index: Any, value: Tensor) -> bool:
+        """Where the value overlaps the item in part, torch raises an error or has its own order of writes."""
+        if not private.share_memory(value, target):
+            return True
+        view, moving = _fixed_view(target, index)
+        left = [axis for axis in range(view.ndim) if axis not in dict(moving)]
+        item = Layout(
+            [view.shape[at] for at in left], [view.stride(at) for at in left], Layout.of(view).offset
+        )
+        windows = map(self._recorder.tensor, windowed(self._recorder.calls))
+        return (
+            value.dtype == target.dtype
+            and not any(_is_window(part) for _, part in moving)
+            and not any(private.share_memory(each, target) for each in windows)
+            and never_cross(Layout.of(value), item, Layout.of(target), is_copy=True)
+        )
+
     def assign(self, target: Tensor, index: Any, value: Tensor | float) -> None:
         """`x[i] += y` ends by assigning the item to its own place, which needs no second write."""
         pick = self._picks.get(self._recorder.known_slot(value)) if isinstance(value, Tensor) else None
         is_latest = pick is not None and pick.is_changed and pick.time == len(self._recorder.calls)
         if pick and is_latest and pick.target is target and pick.index is index:
             return
-        if _overlaps_itself(target) or _may_overlap_in_part(target, index, value):
+        if isinstance(value, Tensor) and not self._may_copy(target, index, value):
+            self._recorder.object_to(f"an assignment at a tensor's index: {CLONE_ADVICE}")
+            target[index] = value
+        elif _overlaps_itself(target):
             target[index] = value
         else:
             _put(target, index, value)

@@ -80,7 +80,9 @@ def replay_backward(
     def add(slot: Slot, gradient: Tensor) -> None:
         like = trace.type(slot)
         gradient = gradient.real if gradient.is_complex() and not like.dtype.is_complex else gradient
-        gradient = gradient.sum_to_size(like.shape).to(like.dtype)
+        gradient = (gradient if gradient.shape == like.shape else gradient.sum_to_size(like.shape)).to(
+            like.dtype
+        )
         totals[slot] = totals[slot] + gradient if slot in totals else gradient
 
     for seed, cotangent in zip(trace.seeds, cotangents, strict=True):

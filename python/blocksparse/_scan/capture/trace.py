@@ -62,8 +62,12 @@ class OperatorCall(NamedTuple):
     # was read into Python.
     detail: Any
 
+    def all_operands(self) -> Iterator[Slot]:
+        """Each as often as it is passed."""
+        return _slots((self.args, self.kwargs))
+
     def operands(self) -> list[Slot]:
-        return list(dict.fromkeys(_slots((self.args, self.kwargs))))
+        return list(dict.fromkeys(self.all_operands()))
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else dict(self.kwargs).get(name, default)
@@ -107,18 +111,6 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return 0 not in shape
         span += (extent - 1) * stride
     return False
-
-
-Layout = tuple[Sequence[int], Sequence[int]]
-
-
-def are_whole_items(first: Layout, second: Layout, whole: Layout) -> bool:
-    """Whether two views, by shape and strides, span the same axes of a tensor. They then coincide or lie apart."""
-    ours, theirs, all_axes = (
-        [(extent, stride) for extent, stride in zip(*each, strict=True) if extent > 1]
-        for each in (first, second, whole)
-    )
-    return ours == theirs and set(ours) <= set(all_axes)
 
 
 class TensorType(NamedTuple):

@@ -1,14 +1,14 @@
 """Lowers the calls of a trace one by one: through the table, or else through torch's own decompositions."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..capture.operators import Rules, aten, facts_of, written_slots
+from ..capture.operators import Rules, aten, facts_of, is_elementwise, written_slots
 from ..capture.recorder import Recorder
 from ..capture.trace import Number, OperatorCall, Slot, TensorType, as_results, decode, may_overlap_itself
 from ..errors import Declined, bugs_as_defects
@@ -77,6 +77,11 @@ def _truncates(recorder: Recorder) -> bool:
     )
 
 
+def _promoted(types: Sequence[TensorType]) -> torch.dtype:
+    """What an operator computes in before it writes to the first of these. Those with axes decide, if there are any."""
+    return reduce(torch.promote_types, [each.dtype for each in types if each.ndim or not types[0].ndim])
+
+
 def zeros(graph: Graph, like: TensorType) -> Value | Complex:
     zero = Value.literal(graph, kind_of(graph, like.dtype.to_real()), 0, like.shape)
     return from_planes([zero] * plane_count(like.dtype))
@@ -123,8 +128,8 @@ class Lowering:
             overlap = any(may_overlap_itself(each.shape, each.strides) for each in targets)
             if overlap and _functional_name(call.operator) not in ("fill", "zero"):
                 raise Declined("it writes to a tensor whose elements may share their memory")
-            for slot in written:
-                check_overlap(call, slot, self.types, self.contents)
+            if written:
+                check_overlap(call, self.calls, self.types, self.contents)
             for slot, value in self.results_of(position, call).items():
                 (self.contents.write if slot in written else self.contents.bind)(slot, value)
 
@@ -153,7 +158,10 @@ class Lowering:
         kwargs = {name: value for name, value in kwargs.items() if name not in outs}
         if outs - {"self"} and len({each.dtype for each in types}) > 1:
             raise Declined("its out= argument has another dtype than its operands")
-        values = lower(self.context(call), *args, **kwargs)
+        context = self.context(call)
+        if outs and is_elementwise(call.operator) and (wide := _promoted(types).to_real()) != context.dtype:
+            context.results, is_exact = [context.result._replace(dtype=wide)], False
+        values = lower(context, *args, **kwargs)
         values = values if type(values) in (list, tuple) else [values]
         pairs = zip(call.results, values, strict=True)
         return {slot: self.fitted(slot, value, is_exact) for slot, value in pairs if slot is not None}

@@ -43,7 +43,7 @@ def _laid_out(shape: Shape, strides: Shape, offset: int) -> Geometry:
     return Geometry(shape, Access(offset, strides))
 
 
-def _real_geometries(like: TensorType) -> list[Geometry]:
+def real_geometries(like: TensorType) -> list[Geometry]:
     """Of each plane, counted in real elements."""
     shape, (offset, strides) = whole = _geometry(like)
     if not like.dtype.is_complex:
@@ -121,7 +121,7 @@ class Contents:
             raise Declined(
                 "it reads an item that was indexed by a tensor, after a write that may have changed it"
             )
-        planes = self._signed(slot, [storage.read(each) for each in _real_geometries(like)])
+        planes = self._signed(slot, [storage.read(each) for each in real_geometries(like)])
         return from_planes([plane.labelled(like.dtype.to_real()) for plane in planes])
 
     def write(self, slot: Slot, value: Value | Complex) -> None:
@@ -129,5 +129,5 @@ class Contents:
         if self.is_picked(slot):
             raise Declined("it writes through an item that was indexed by a tensor")
         self._writes[like.memory] += 1
-        for geometry, plane in zip(_real_geometries(like), self._signed(slot, planes_of(value)), strict=True):
+        for geometry, plane in zip(real_geometries(like), self._signed(slot, planes_of(value)), strict=True):
             self._storage(slot).write(geometry, plane)

@@ -175,7 +175,8 @@ class Passes:
                 outputs.append(output)
             given = Given(*inputs, *kept, self.constants.fresh, [*gradients[:count], *cotangents[count:]])
             segments = None if every is None or not program.replayed else ((length - 1) % every + 1, every)
-            self._execute(program, wiring, given, outputs, (done, end), not self.reverse, segments)
+            if outputs:
+                self._execute(program, wiring, given, outputs, (done, end), not self.reverse, segments)
 
             gradients[:count] = [None] * count
             for (group, role, number, _, _, _, planes), output in zip(wiring.targets, outputs, strict=True):

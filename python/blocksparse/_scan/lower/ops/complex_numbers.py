@@ -127,7 +127,19 @@ def polar(context: Context, size: Value, angle: Value) -> Complex:
 
 @entry("exp")
 def exponential(context: Context, x: Complex) -> Complex:
-    return polar(context, exp(x.real), x.imag)
+    real, imag = polar(context, exp(x.real), x.imag)
+    # An overflow times a sine of zero would be NaN.
+    return Complex(real, where(x.imag.eq(0), x.imag, imag))
+
+
+@entry("sigmoid")
+def sigmoid(context: Context, x: Complex) -> Complex:
+    """The exponential is taken on the side where it cannot overflow."""
+    is_low = x.real < 0
+    small = exponential(context, Complex(*(where(is_low, plane, -plane) for plane in x)))
+    return _quotient(
+        (where(is_low, small.real, 1), where(is_low, small.imag, 0)), (1 + small.real, small.imag)
+    )
 
 
 @entry("abs")

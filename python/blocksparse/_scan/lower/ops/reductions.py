@@ -20,6 +20,8 @@ selecting = Group("Reductions", exact=True)
 Dims = int | Sequence[int] | None
 # Sorting compares every pair, which the vector lanes make the faster way up to here.
 _LONGEST_SORT = 256
+# Past this, torch keeps ties in order only if it is asked to.
+_LONGEST_ALWAYS_STABLE = 16
 
 
 def _axes(x: Value, dim: Dims) -> list[int]:
@@ -146,8 +148,9 @@ def aminmax(context: Context, x: Value, dim: int | None = None, keepdim: bool = 
 def sort(context: Context, x: Value, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
     options = dict(zip(("dim", "descending"), args, strict=False)) | kwargs
     dim = options.get("dim", -1)
-    if x.ndim == 0 or x.shape[dim] > _LONGEST_SORT:
-        raise Declined(f"only axes of 1 to {_LONGEST_SORT} elements are sorted")
+    longest = _LONGEST_SORT if options.get("stable") else _LONGEST_ALWAYS_STABLE
+    if x.ndim == 0 or x.shape[dim] > longest:
+        raise Declined(f"only axes of 1 to {longest} elements are sorted")
     last = x.movedim(dim, -1)
     own, other, position = last.unsqueeze(-2), last.unsqueeze(-1), _positions(last, -1)
     small, large = (own, other) if options.get("descending") else (other, own)
