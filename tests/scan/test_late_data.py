@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
-from .compare import assert_equals_loop, assert_same, native, python_loop
+from blocksparse import FallbackWarning, scan
+
+from .compare import assert_equals_loop, assert_same, gradients, native, python_loop
 
 
 def after_tame_steps(function, tame, wild):
@@ -55,3 +58,75 @@ def test_the_gradient_of_a_half_precision_complex_number():
     xs = torch.ones(4, dtype=torch.chalf, requires_grad=True)
     total = native(lambda h, x: (h + x, None), torch.zeros((), dtype=torch.chalf), xs)[0]
     assert torch.autograd.grad(total, xs, torch.ones_like(total))[0].cfloat().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("size", [2, 3, 9])
+@pytest.mark.parametrize("backend", ["native", "parallel"])
+def test_a_factor_that_failed_and_is_discarded_leaves_no_nan(backend, size, upper):
+    eye = torch.eye(size, dtype=torch.float64)
+
+    def factor(a):
+        found, info = torch.linalg.cholesky_ex(a, upper=upper)
+        return torch.where(info == 0, found, eye), info
+
+    step, init, xs = after_tame_steps(factor, eye, 2 - eye)
+    assert_equals_loop(step, init, xs.requires_grad_(), backend=backend)
+
+
+def test_the_inverse_from_a_singular_factor_is_torchs_error():
+    given = after_tame_steps(torch.cholesky_inverse, torch.eye(2), torch.tensor([[0.0, 0], [0, 1]]))
+    with pytest.raises(torch.linalg.LinAlgError):
+        native(*given)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((4,), {"scale_factor": 1.1, "mode": "linear"}),
+        ((4, 4), {"scale_factor": 2.2}),
+        ((4, 4), {"scale_factor": 1.1, "mode": "bilinear"}),
+        ((2,), {"size": 41, "mode": "nearest-exact"}),
+        ((4, 4), {"scale_factor": 2, "mode": "bilinear"}),
+    ],
+)
+def test_interpolation_reads_where_torch_does(shape, options):
+    wild = torch.randn(1, 1, *shape)
+    step, init, xs = after_tame_steps(lambda x: F.interpolate(x, **options), torch.zeros_like(wild), wild)
+    assert_equals_loop(step, init, xs.requires_grad_())
+
+
+@pytest.mark.parametrize("dim", [None, 1])
+def test_the_gradient_of_a_quantile_at_ties(dim):
+    tame = torch.arange(8.0).view(2, 4)
+    step, init, xs = after_tame_steps(lambda x: x.quantile(0.5, dim), tame, (tame != 2).float())
+    assert_equals_loop(step, init, xs[:-1].requires_grad_())
+    xs = xs.repeat(30, 1, 1).requires_grad_()
+    with pytest.warns(FallbackWarning):
+        actual = scan(step, init, xs)
+    assert_same(gradients(actual, [xs]), gradients(python_loop(step, init, xs), [xs]))
+
+
+EXACT = {
+    "fmod": lambda x: x.fmod(0.1),
+    "truncating division": lambda x: x.div(0.3, rounding_mode="trunc"),
+    "floor division": lambda x: (x.float() * 1e6) // 0.3,
+    "the sign of a quotient of zero": lambda x: (x.float() * 0 // 3).signbit(),
+    "ldexp": lambda x: torch.full(x.shape, 1e-20).ldexp((x * 100).long().clamp(max=180)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", EXACT)
+def test_results_that_jump_are_torchs_bit_for_bit(name, dtype):
+    wild = (2 * torch.randn(4000)).to(dtype)
+    given = after_tame_steps(EXACT[name], torch.zeros_like(wild), wild)
+    assert torch.equal(native(*given)[1], python_loop(*given)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("function", [F.softshrink, F.hardshrink, torch.logit])
+def test_the_gradient_at_a_threshold_that_the_dtype_rounds(function, dtype):
+    wild = torch.tensor([0.1, 0.9, -0.1, 0.5], dtype=dtype)
+    step, init, xs = after_tame_steps(lambda x: function(x, 0.1), torch.full_like(wild, 0.5), wild)
+    assert_equals_loop(step, init, xs.requires_grad_())

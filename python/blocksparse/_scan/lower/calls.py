@@ -15,6 +15,7 @@ from ..errors import Declined, bugs_as_defects
 from ..torch_private import Operator
 from . import ops
 from .contents import Complex, Contents, from_planes, plane_count, planes_of
+from .definitions import differs_from_kernel
 from .dtypes import kind_of, narrowed
 from .graph import Graph
 from .overlap import check_overlap
@@ -240,6 +241,8 @@ class Lowering:
         recorder, inputs, outputs = self._record_definition(call, definition)
         if recorder.captured or any(each.numel() != 1 or each.is_complex() for each in recorder.fresh_values):
             raise Declined("torch's definition uses constants of its own")
+        if not self._depth and differs_from_kernel(definition, call, self.types):
+            raise Declined("torch's definition gives other values than its kernel")
         inner = Lowering(recorder.calls, recorder.types(), self.graph, depth=self._depth + 1)
         for ours, theirs in inputs.items():
             inner.contents.bind(theirs, self.contents.read(ours))

@@ -55,7 +55,11 @@ def matrix_operation(statement: Statement, a: Tensor, *others: Tensor) -> Tensor
     """The last axes of the domain are `i, j` and, for all but Cholesky, a third."""
     if statement.op == "cholesky":
         lower, failed = torch.linalg.cholesky_ex(a)
-        return torch.where(failed[..., None, None] == 0, lower, torch.nan)
+        # The program finds the failure by its pivot.
+        pivots = lower.diagonal(0, -2, -1)
+        is_failure = torch.arange(1, a.shape[-1] + 1, device=a.device) == failed[..., None]
+        pivots.copy_(pivots.clamp(max=0).where(is_failure, pivots))
+        return lower
     a = a[..., 0]
     if statement.op == "lu":
         factors, pivots, _ = torch.linalg.lu_factor_ex(a)

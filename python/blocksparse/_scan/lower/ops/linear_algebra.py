@@ -161,4 +161,5 @@ def cholesky_solve(context: Context, b: Value, factor: Value, upper: bool = Fals
 
 @entry("cholesky_inverse")
 def cholesky_inverse(context: Context, factor: Value, upper: bool = False) -> Any:
+    check(context, factor.diagonal().eq(0))
     return cholesky_solve(context, _identity(factor), factor, upper)

@@ -93,7 +93,11 @@ def remainder(a: Value, b: Value) -> Value:
 def floor_divide(a: Value, b: Value) -> Value:
     rest = a.map("fmod", b)
     quotient = (a - rest) / b - rest.ne(0) * (rest < 0).ne(b < 0)
-    return quotient if a.kind == "i64" else where(b.eq(0), a / b, quotient.map("round"))
+    if a.kind == "i64":
+        return quotient
+    below = quotient.map("floor")
+    nearest = where(quotient - below > 0.5, below + 1, below)
+    return where(b.eq(0), a / b, where(quotient.eq(0), a.constant(0).map("copysign", a / b), nearest))
 
 
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
@@ -101,8 +105,8 @@ def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
         return floor_divide(a, b)
     if rounding_mode is None or a.kind == "i64":
         return a / b
-    # torch rounds the quotient to its dtype first.
-    return (a / b if a.dtype is None else narrowed(a / b, a.dtype)).map("trunc")
+    # torch rounds the quotient to its dtype first, unless there is one divisor for all.
+    return (a / b if a.dtype is None or b.size == 1 else narrowed(a / b, a.dtype)).map("trunc")
 
 
 def power(x: Value, exponent: Value | float) -> Value:
@@ -174,6 +178,13 @@ def logit(x: Value, eps: Value | None = None) -> Value:
     return log(x / (1 - x))
 
 
+def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
+    slope = grad / (x * (1 - x))
+    if eps is None:
+        return where((x < 0) + (x > 1), math.nan, slope)
+    return where((x < eps) + (x > (1 - eps if x.dtype is None else narrowed(1 - eps, x.dtype))), 0, slope)
+
+
 def softplus(x: Value, beta: Value | float = 1, threshold: Value | float = 20) -> Value:
     return where(x * beta > threshold, x, exp(x * beta).map("log1p") / beta)
 
@@ -219,7 +230,7 @@ def mish_backward(grad: Value, x: Value) -> Value:
 
 # The engine has these under the same names.
 _BUILT_IN = (
-    "neg abs fmod sqrt copysign exp expm1 log log1p tanh sin cos atan erf erfc asin acos atan2 sinh cosh asinh "
+    "neg abs sqrt copysign exp expm1 log log1p tanh sin cos atan erf erfc asin acos atan2 sinh cosh asinh "
     "acosh lgamma digamma"
 )
 for _name in _BUILT_IN.split():
@@ -233,6 +244,7 @@ pointwise("rsub", lambda a, b, alpha=1: b - a * alpha, rounds_numbers=True)
 pointwise("mul", lambda a, b: a * b, scales=True)
 pointwise("div", divide, scales=True)
 pointwise("floor_divide", floor_divide)
+pointwise("fmod", _same("fmod"), rounds_numbers=True)
 pointwise("remainder", remainder, rounds_numbers=True)
 pointwise("pow", power, literal_floats=True)
 pointwise("reciprocal", lambda x: 1 / x)
@@ -262,6 +274,7 @@ pointwise("hypot", hypot)
 pointwise("logaddexp", logaddexp)
 pointwise("xlogy", lambda x, y: where(x.eq(0) * y.eq(y), 0, x * log(y)))
 pointwise("logit", logit)
+pointwise("logit_backward", logit_backward, rounds_numbers=True)
 
 pointwise("relu", lambda x: x.map("max", 0))
 pointwise("threshold", lambda x, threshold, value: where(x <= threshold, value, x))
@@ -277,7 +290,7 @@ pointwise("hardswish_backward", lambda grad, x: where(x <= -3, 0, where(x >= 3, 
 # torch uses a sixth in single precision, whatever the dtype.
 pointwise("hardsigmoid_backward", lambda grad, x: where(abs(x) < 3, grad * 0.1666666716337204, 0))
 for _name in ("softshrink_backward", "hardshrink_backward"):
-    pointwise(_name, lambda grad, x, width: where(abs(x) <= width, 0, grad))
+    pointwise(_name, lambda grad, x, width: where(abs(x) <= width, 0, grad), rounds_numbers=True)
 pointwise("leaky_relu", lambda x, slope=0.01: where(x > 0, x, x * slope))
 pointwise("leaky_relu_backward", lambda grad, x, slope, _: where(x > 0, grad, grad * slope))
 pointwise("elu", elu)

@@ -75,14 +75,20 @@ fn lu<T: Real>(a: &mut [T], pivots: &mut [T], n: usize) {
     }
 }
 
+/// Like LAPACK's, it stops at a pivot that is not positive, so that a step which discards the factor meets no NaN.
 #[inline(always)]
 fn cholesky<T: Real>(a: &mut [T], n: usize) {
-    for i in 0..n {
-        for j in 0..=i {
-            let rest = (0..j).fold(a[i * n + j], |rest, k| rest - a[i * n + k] * a[j * n + k]);
-            a[i * n + j] = if i == j { rest.sqrt() } else { rest / a[j * n + j] };
+    (0..n).for_each(|i| a[i * n + i + 1..(i + 1) * n].fill(T::ZERO));
+    for j in 0..n {
+        let rest =
+            |a: &[T], i: usize| (0..j).fold(a[i * n + j], |rest, k| rest - a[i * n + k] * a[j * n + k]);
+        let pivot = rest(a, j);
+        if pivot <= T::ZERO {
+            a[j * n + j] = pivot;
+            return;
         }
-        a[i * n + i + 1..(i + 1) * n].fill(T::ZERO);
+        a[j * n + j] = pivot.sqrt();
+        (j + 1..n).for_each(|i| a[i * n + j] = rest(a, i) / a[j * n + j]);
     }
 }
 
