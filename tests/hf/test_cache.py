@@ -112,11 +112,12 @@ def test_an_evicted_cache_is_refused_by_a_dense_model_and_in_a_copy():
     cache = bs.hf.new_cache(model)
     for piece in ids.split(20, 1):
         model(piece, past_key_values=cache)
-    twin, dense = copy.deepcopy(cache), eager()
+    twin, dense, (other, its_own) = copy.deepcopy(cache), eager(), copy.deepcopy((model, cache))
     for each in model, dense:
         each.set_attn_implementation("sdpa")
         with pytest.raises(ValueError, match="gone back to sdpa"):
             each(ids[:, :1], past_key_values=twin)
+    other(ids[:, :1], past_key_values=its_own)
     bs.hf.use(model, WINDOW)
     with pytest.raises(ValueError, match="went to other attention"):
         dense(ids[:, :1], past_key_values=cache)
@@ -127,7 +128,13 @@ def hide_inner_tokens(cache, mask):
 
 
 def edit_keys(cache, mask):
-    cache.layers[0].keys[:, :, 4:24].neg_()
+    # From the end, since padding may have been evicted.
+    cache.layers[0].keys[:, :, -26:-6].neg_()
+
+
+def edit_keys_of_a_copy(cache, mask):
+    cache.layers = copy.deepcopy(cache.layers)
+    edit_keys(cache, mask)
 
 
 def edit_keys_and_reorder(cache, mask):
@@ -137,14 +144,15 @@ def edit_keys_and_reorder(cache, mask):
 
 @torch.no_grad()
 @pytest.mark.parametrize("padding", [0, 2])
-@pytest.mark.parametrize("change", [hide_inner_tokens, edit_keys, edit_keys_and_reorder])
+@pytest.mark.parametrize("change", [hide_inner_tokens, edit_keys, edit_keys_of_a_copy, edit_keys_and_reorder])
 def test_the_means_of_blocks_follow_changes_between_calls(change, padding):
     model, found = ours(eager(), bs.TopKBlocks(4, 2)), []
     ids = torch.randint(2, 50, (2, 40))
     for cache in bs.hf.new_cache(model), transformers.DynamicCache():
         mask = torch.ones_like(ids)
         mask[:, :padding] = 0
-        model(ids[:, :30], attention_mask=mask[:, :30], past_key_values=cache)
+        for start, end in (0, 29), (29, 30):
+            model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
         change(cache, mask)
         found.append(model(ids[:, 30:], attention_mask=mask, past_key_values=cache).logits)
     assert_near(*found, 1e-4)

@@ -225,3 +225,31 @@ def test_top_k_chooses_within_the_models_window_when_that_comes_as_a_tensor():
 def test_top_k_warns_of_a_mask_that_its_choice_does_not_heed(mask):
     with pytest.warns(UserWarning, match="TopKBlocks chooses among"):
         ours(eager(), TOP)(torch.randint(2, 50, (1, 40)), attention_mask=mask[None, None])
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("pattern", [bs.TopKBlocks(4, 2), WINDOW])
+@pytest.mark.parametrize("ends", [[23, 40], [20, *range(21, 41)]])
+def test_a_window_and_right_padding_as_a_tensor_with_a_cache(pattern, ends):
+    model, ids = ours(eager("mistral", sliding_window=14), pattern), torch.randint(2, 50, (1, 40))
+    is_real, cache = torch.arange(40)[None] < 35, bs.hf.new_cache(model)
+    mask, positions = ((AHEAD >= 0) & (AHEAD < 14) & is_real)[None, None], is_real.cumsum(1) - 1
+    pieces = [
+        model(
+            ids[:, start:end],
+            attention_mask=mask[:, :, start:end, :end],
+            position_ids=positions[:, start:end],
+            past_key_values=cache,
+        ).logits
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+    assert_near(torch.cat(pieces, 1)[:, :35], model(ids[:, :35], use_cache=False).logits, 1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_top_k_does_not_warn_of_padding_that_sees_itself():
+    model, ids = ours(eager(), TOP), torch.randint(2, 50, (1, 40))
+    mask = (((AHEAD >= 0) & (torch.arange(40) < 35)) | (AHEAD == 0))[None, None]
+    assert_near(model(ids, attention_mask=mask).logits[:, :35], model(ids[:, :35]).logits, 1e-4)

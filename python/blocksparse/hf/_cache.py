@@ -24,12 +24,12 @@ class Loan(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """A copy of a cache serves the same model, and must see that model's config change."""
+    """A copy of a cache serves the same model, unless that is copied too, and must see its config change."""
 
     config: PreTrainedConfig | None
 
-    def __deepcopy__(self, _: Any) -> "_Shared":
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Shared":
+        return _Shared(memo.get(id(self.config), self.config))
 
 
 def _hide_the_same(old: Tensor | None, new: Tensor | None, tokens: int) -> bool:
@@ -60,6 +60,10 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
         self._added = 0  # By the last call.
         # Whether it has handed out keys with gaps, and our attention has not yet come for them.
         self.is_unread = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copied keys count their changes afresh.
+        vars(self).update(state, _version=-1)
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]

@@ -82,9 +82,16 @@ def from_tensor(
     origins = hidden = first.amin(1).expand(batch)
     if position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
         # The first keys may be hidden by a window, or gone from a sliding cache, rather than be padding.
-        its_last = (ids[:, end - queries : end] == 0).sum(1, keepdim=True) - 1
+        # Padding, which is hidden even from itself, may have any position.
+        is_real = (ids[:, end - queries : end] == 0) & seen.diagonal(end - queries, 1, 2)
+        its_last = (is_real * torch.arange(queries, device=slots.device)).amax(1, keepdim=True)
         counted_from = (slots - position_ids.to(slots.device)).expand(batch, -1).gather(1, its_last)[:, 0]
         origins = origins.minimum(counted_from)
+    if found.window is not None:
+        # What has only left the window still counts in the mean of its block.
+        every = torch.arange(keys, device=slots.device)
+        key_mask = key_mask | ((every >= origins[:, None]) & (every <= slots[0] - found.window))
+        found = found._replace(key_mask=None if key_mask.all() else key_mask)
     if found.per_document:
         positions = (slots - origins[:, None]).where(starts, 0).cummax(1).values
         found = found._replace(document_starts=positions)
@@ -101,12 +108,10 @@ def escapes_the_choice(mask: Mask, is_decoder: bool) -> bool:
         return True
     keys = torch.arange(visible.shape[3], device=visible.device)
     slots = torch.arange(visible.shape[2], device=visible.device)[:, None] + mask.q_offset
-    # A query that sees nothing is padding.
-    hidden = ~visible & visible.any(3, keepdim=True)
+    # A query that sees nothing is padding, and so is a key that no other query sees.
+    hidden = ~visible & visible.any(3, keepdim=True) & (visible & (keys != slots)).any((1, 2), keepdim=True)
     if mask.causal:
         hidden &= (keys <= slots) & (slots - keys < (mask.window or len(keys)))
-    if mask.key_mask is not None:
-        hidden = hidden & mask.key_mask[:, None, None]
     if (ids := mask.document_ids) is not None:
         hidden = hidden & (ids[:, slots] == ids[:, None])[:, None]
     return bool(hidden.any())
