@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -237,3 +239,19 @@ def test_a_compiled_model_may_hold_a_loop(ends):
         return loop({"x": 2 * xs}, stack="h", backend="native").stacked["h"].sin()
 
     assert_close(torch.compile(model, backend="eager")(xs), model(xs))
+
+
+def test_a_steps_values_go_without_the_garbage_collector():
+    loop, made = Loop(), []
+
+    def noted(x):
+        made.append(weakref.ref(doubled := 2 * x))
+        return doubled
+
+    loop.layer("y", torch.neg, loop.layer("doubled", noted, loop.input("x")))
+    gc.disable()
+    try:
+        loop({"x": torch.randn(5, 2)}, stack="y", backend="torch")
+        assert [each() for each in made] == [None] * 5
+    finally:
+        gc.enable()

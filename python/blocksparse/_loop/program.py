@@ -1,6 +1,7 @@
 """The nodes that one call needs, as a function of one step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -51,9 +52,7 @@ class Program:
         values: dict[Node, Any] = dict(zip(self._sources, sources, strict=True))
         values.update(zip(self.refs, states, strict=True))
 
-        def read(argument: Any) -> Any:
-            return values[argument] if isinstance(argument, Node) else pytree.tree_map(read, argument)
-
+        read = partial(_read, values)
         for node, function in self._layers:
             try:
                 keywords = {key: read(argument) for key, argument in node._kwargs.items()}
@@ -74,6 +73,13 @@ class Program:
                     f"{node.name!r} is an output, so it must hold tensors, not {_describe(values[node])}"
                 )
         return new_states, tuple([values[node] for node in self.emitted]), self.end and values[self.end]
+
+
+def _read(values: dict[Node, Any], argument: Any) -> Any:
+    """A closure that called itself would keep each step's values until the garbage collector ran."""
+    return (
+        values[argument] if isinstance(argument, Node) else pytree.tree_map(partial(_read, values), argument)
+    )
 
 
 def _names(nodes: Any) -> Any:

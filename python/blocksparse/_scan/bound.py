@@ -51,7 +51,7 @@ def _own_step(problem: Problem, bound: Bound) -> tuple[Rerun, Leaves]:
         if tuple(again.recorder.calls) != trace.calls or list(map(id, again.captured())) != list(
             map(id, bound.captured)
         ):
-            raise refuse("it runs other operations now than in the forward pass")
+            raise refuse("it runs other operations now than in the forward pass, or on other weights")
         if repr(again.recorder.numbers) != repr(list(bound.constants.numbers)):
             raise refuse("it uses different Python numbers now than in the forward pass")
         return again.new_carry, again.y

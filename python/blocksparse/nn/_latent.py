@@ -24,7 +24,8 @@ _MIXING_MODULES = (
     nn.LayerNorm,
     nn.RMSNorm,
     nn.GroupNorm,
-    nn.BatchNorm1d,
+    nn.LocalResponseNorm,
+    nn.modules.batchnorm._NormBase,
 )
 
 
@@ -141,7 +142,8 @@ def _active_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, active: Acti
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     """Whether reading `weight` and `bias` is all that calling the layer does: no adapter and no hook."""
-    return type(layer).forward is nn.Linear.forward and not (
+    is_replaced = type(layer).forward is not nn.Linear.forward or "forward" in layer.__dict__
+    return not is_replaced and not (
         layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
     )
 

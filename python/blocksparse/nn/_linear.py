@@ -15,6 +15,7 @@ from .._patterns.arguments import length, share_of, to_numpy
 from . import _linear_ops as ops
 from . import _linear_torch as in_torch
 from ._checks import autocast_dtype, check_input, check_pattern
+from ._weights import copy_of_bias, current, is_source_of, parameter_like
 
 
 class BlockSparseLinear(nn.Module):
@@ -126,7 +127,7 @@ class BlockSparseLinear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         block = BlockPattern2d.full(block_size).block_size
-        by_input = in_torch.pad_to_blocks(linear.weight, block).permute(1, 2, 0)
+        by_input = in_torch.pad_to_blocks(current(linear, "weight"), block).permute(1, 2, 0)
         tiles = in_torch.pad_to_blocks(by_input, block).permute(2, 0, 3, 1)
         norms = tiles.cpu().abs().double().square().sum((2, 3))
         if norms.isnan().any():
@@ -139,20 +140,21 @@ class BlockSparseLinear(nn.Module):
             linear.in_features, linear.out_features, pattern, has_bias, backend=backend, device="meta"
         )
         layer.to_empty(device=tiles.device)
-        layer.weight = nn.Parameter(tiles[layer.layout.unbind(1)].contiguous(), linear.weight.requires_grad)
-        layer.bias = _copy(linear.bias)
+        layer.weight = parameter_like(linear, "weight", tiles[layer.layout.unbind(1)].contiguous())
+        layer.bias = copy_of_bias(linear)
         return layer.train(linear.training)
 
     @torch.no_grad()
     def to_dense(self) -> nn.Linear:
         """An `nn.Linear` with copies of the parameters, and zeros between the tiles."""
         (rows, cols), block = self._blocks(), self.block_size
-        matrix = self.weight.new_zeros(rows, block, cols, block)
-        matrix.transpose(1, 2)[self.layout.unbind(1)] = self.weight
+        weight = current(self, "weight")
+        matrix = weight.new_zeros(rows, block, cols, block)
+        matrix.transpose(1, 2)[self.layout.unbind(1)] = weight
         matrix = matrix.view(rows * block, cols * block)[: self.out_features, : self.in_features]
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
-        linear.weight = nn.Parameter(matrix.contiguous(), self.weight.requires_grad)
-        linear.register_parameter("bias", _copy(self.bias))
+        linear.weight = parameter_like(self, "weight", matrix.contiguous())
+        linear.register_parameter("bias", copy_of_bias(self))
         return linear.train(self.training)
 
     def extra_repr(self) -> str:
@@ -199,8 +201,11 @@ class BlockSparseLinear(nn.Module):
             for key in ("weight", "bias", "layout")
             if prefix + key in state_dict
         }
+        has_sources = any(
+            key.startswith(prefix) and is_source_of("weight", key[len(prefix) :]) for key in state_dict
+        )
         try:
-            self._check_saved(saved, local_metadata.get("features"))
+            self._check_saved(saved, local_metadata.get("features"), has_sources)
         except ValueError as error:
             error_msgs.append(f"BlockSparseLinear {prefix[:-1]!r} was left unchanged: {error}")
             return
@@ -212,7 +217,8 @@ class BlockSparseLinear(nn.Module):
         )
         self._pattern = self.pattern
 
-    def _check_saved(self, saved: dict[str, Any], features: Any) -> None:
+    def _check_saved(self, saved: dict[str, Any], features: Any, has_sources: bool) -> None:
+        """`has_sources` says that the weight is saved as what it is computed from."""
         if features not in (None, [self.in_features, self.out_features]):
             raise ValueError(
                 f"it has {self.in_features} inputs and {self.out_features} outputs, but the saved layer had "
@@ -233,7 +239,12 @@ class BlockSparseLinear(nn.Module):
         if "layout" in saved and not layout.is_meta:
             tiles = np.ascontiguousarray(to_numpy(layout), np.int64)
             native.check_layout(tiles, self.block_size, (self.out_features, self.in_features))
-            if "weight" not in saved and not np.array_equal(tiles, self._list_tiles()):
+            if has_sources and len(tiles) != len(self.layout):
+                raise ValueError(
+                    f"it has {len(self.layout)} tiles, the saved one {len(tiles)}, and a weight that is pruned or "
+                    "parametrized cannot be resized. Make the layer with the saved pattern."
+                )
+            if "weight" not in saved and not has_sources and not np.array_equal(tiles, self._list_tiles()):
                 raise ValueError("the saved layout is another one, and comes without its weight. Load both.")
         shapes = {"weight": (len(layout), self.block_size, self.block_size), "bias": (self.out_features,)}
         for key, shape in shapes.items():
@@ -254,7 +265,3 @@ class BlockSparseLinear(nn.Module):
             )
             self.weight.data = resized
             self.layout = self.layout.new_empty(tiles, 2)
-
-
-def _copy(parameter: Tensor | None) -> nn.Parameter | None:
-    return None if parameter is None else nn.Parameter(parameter.clone(), parameter.requires_grad)

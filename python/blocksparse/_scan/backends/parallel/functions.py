@@ -1,6 +1,7 @@
 """The engine's functions as torch's. An operand is a view over the domain, behind an axis for the steps."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def matrix_operation(statement: Statement, a: Tensor, *others: Tensor) -> Tensor
         pivots = lower.diagonal(0, -2, -1)
         is_failure = torch.arange(1, a.shape[-1] + 1, device=a.device) == failed[..., None]
         pivots.copy_(pivots.clamp(max=0).where(is_failure, pivots))
-        return lower
+        return cast("Tensor", lower)
     a = a[..., 0]
     if statement.op == "lu":
         factors, pivots, _ = torch.linalg.lu_factor_ex(a)
