@@ -40,6 +40,13 @@ def _is_moving(part: Any) -> bool:
     return _is_position(part) or _is_window(part)
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    """From Python 3.12 on, `x[a:b] += y` makes its slice twice."""
+    if type(first) is type(second) is slice:
+        return first.start is second.start and first.stop is second.stop and first.step is second.step
+    return first is second
+
+
 def _is_seen_as_it_is(target: Tensor) -> bool:
     """The recorder sees only what lies inside the wrappers of `torch.func`."""
     return private.is_plain(target) and not private.in_functorch_transform() and not private.in_dual_level()
@@ -193,7 +200,7 @@ class Picks:
         """`x[i] += y` ends by assigning the item to its own place, which needs no second write."""
         pick = self._picks.get(self._recorder.known_slot(value)) if isinstance(value, Tensor) else None
         is_latest = pick is not None and pick.is_changed and pick.time == len(self._recorder.calls)
-        if pick and is_latest and pick.target is target and pick.index is index:
+        if pick and is_latest and pick.target is target and _is_same(pick.index, index):
             return
         if isinstance(value, Tensor) and not self._may_copy(target, index, value):
             self._recorder.object_to(f"an assignment at a tensor's index: {CLONE_ADVICE}")
