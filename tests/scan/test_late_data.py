@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from blocksparse import FallbackWarning, scan
 
-from .compare import assert_equals_loop, assert_same, gradients, native, python_loop
+from .compare import assert_equals_loop, assert_leaves_the_same, assert_same, gradients, native, python_loop
+from .zoo.model import Model
 
 
 def after_tame_steps(function, tame, wild):
@@ -90,16 +91,25 @@ def test_the_inverse_from_a_singular_factor_is_torchs_error():
         ((4, 4), {"scale_factor": 2, "mode": "bilinear"}),
     ],
 )
-def test_interpolation_reads_where_torch_does(shape, options):
-    wild = torch.randn(1, 1, *shape)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_interpolation_reads_where_torch_does(dtype, shape, options):
+    wild = torch.randn(1, 1, *shape, dtype=dtype)
     step, init, xs = after_tame_steps(lambda x: F.interpolate(x, **options), torch.zeros_like(wild), wild)
     assert_equals_loop(step, init, xs.requires_grad_())
 
 
-@pytest.mark.parametrize("dim", [None, 1])
-def test_the_gradient_of_a_quantile_at_ties(dim):
+@pytest.mark.parametrize(
+    "median",
+    [
+        lambda x: x.quantile(0.5),
+        lambda x: x.nanquantile(0.5, 1),
+        lambda x: torch.quantile(x=x, q=0.5, dim=1),
+        torch.vmap(lambda row: row.quantile(0.5)),
+    ],
+)
+def test_the_gradient_of_a_quantile_at_ties(median):
     tame = torch.arange(8.0).view(2, 4)
-    step, init, xs = after_tame_steps(lambda x: x.quantile(0.5, dim), tame, (tame != 2).float())
+    step, init, xs = after_tame_steps(median, tame, (tame != 2).float())
     assert_equals_loop(step, init, xs[:-1].requires_grad_())
     xs = xs.repeat(30, 1, 1).requires_grad_()
     with pytest.warns(FallbackWarning):
@@ -107,10 +117,25 @@ def test_the_gradient_of_a_quantile_at_ties(dim):
     assert_same(gradients(actual, [xs]), gradients(python_loop(step, init, xs), [xs]))
 
 
+def test_steps_that_met_ties_as_they_were_recorded_are_taken_back():
+    def make():
+        norm, xs = torch.nn.BatchNorm1d(4), torch.randn(60, 2, 4)
+        xs[:2] = torch.tensor([1.0, 1, 0, 1])
+
+        def step(h, x):
+            return h + x.quantile(0.5, 1)[:, None] + F.dropout(norm(x)), h
+
+        return Model(step, torch.zeros(2, 4), xs.requires_grad_(), (norm,))
+
+    with pytest.warns(FallbackWarning, match="quantile meets equal values"):
+        assert_leaves_the_same(make, run=scan)
+
+
 EXACT = {
     "fmod": lambda x: x.fmod(0.1),
     "truncating division": lambda x: x.div(0.3, rounding_mode="trunc"),
     "floor division": lambda x: (x.float() * 1e6) // 0.3,
+    "logit near 1": lambda x: x.sign().logit(1e-6).isinf(),
     "the sign of a quotient of zero": lambda x: (x.float() * 0 // 3).signbit(),
     "ldexp": lambda x: torch.full(x.shape, 1e-20).ldexp((x * 100).long().clamp(max=180)),
 }

@@ -36,6 +36,10 @@ class Fault(Declined):
     """The data made a check or an operation fail as the engine ran. The plain loop will show what that means."""
 
 
+class Astray(Declined):
+    """A step did otherwise for being recorded, so the plain loop cannot go on from it, and must start again."""
+
+
 class Defect(Declined):
     """A bug of ours. Users get the plain loop; with BLOCKSPARSE_STRICT set, as in the tests, it is an error."""
 

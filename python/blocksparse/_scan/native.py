@@ -15,7 +15,7 @@ from .bound import run_bound
 from .capture.fingerprint import fingerprint_of
 from .capture.probe import Probe, check_setting
 from .cost import break_even
-from .errors import Declined, Defect, Fault
+from .errors import Astray, Declined, Defect, Fault
 from .lower.calls import rules_for
 from .plain import PlainLoop
 from .prepare import Bound, prepare
@@ -82,6 +82,9 @@ class Attempt:
         except Declined as error:
             if isinstance(error, Defect) and os.environ.get("BLOCKSPARSE_STRICT"):
                 raise
+            if isinstance(error, Astray) and backend == "auto":
+                self._refuse(is_fault=False)
+                loop = PlainLoop(loop.problem)
             cause, is_fault = str(error), isinstance(error, Fault)
         # After a fault, the plain loop raises torch's own error at that step, or takes the other branch.
         result = run_loop(loop) if is_fault and backend == "auto" else None

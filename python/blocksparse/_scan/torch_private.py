@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import call
@@ -54,6 +55,7 @@ _KERNEL_FLAGS = [
         "math_sdp_allow_fp16_bf16_reduction",
     )
 ]
+_FUSING = torch.nn.TransformerEncoder.forward.__code__, torch.nn.TransformerEncoderLayer.forward.__code__
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _has_storage, _is_functional = torch._C._has_storage, torch._is_functional_tensor
@@ -452,6 +454,18 @@ def constant_in_graph(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def kept_from_fusing() -> Iterator[tuple[torch.nn.Module, Tensor | None]]:
+    """The running transformer modules that only a function mode keeps off their fused way, each with its padding."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code in _FUSING:
+            found = frame.f_locals
+            needs_grad = torch.is_grad_enabled() and any(
+                x.requires_grad for x in found.get("tensor_args", ())
+            )
+            if "has_torch_function" in found.get("why_not_sparsity_fast_path", "") and not needs_grad:
+                yield found["self"], found["src_key_padding_mask"]
 
 
 def compiles_rnns() -> bool:

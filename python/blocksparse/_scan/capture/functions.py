@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..._native.scan import Sieve
 from .. import torch_private as private
 from .constructors import CONSTRUCTORS, construct
+from .eager_paths import CHECKS
 from .effects import StepRecorder
 from .lstm import is_short_lstm, lstm_by_cells
 from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor, selects_at_tensor
@@ -54,7 +55,6 @@ _FROM_LISTS = {
 }
 _NARROWS = {torch.narrow, Tensor.narrow}
 _SELECTS = {torch.select, Tensor.select}
-_QUANTILES = {torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _GRAPH_EDITS = {Tensor.detach_, torch.detach_, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _RESHAPES = {
@@ -70,7 +70,7 @@ _OTHERS = {
     *CHANGES,
     *CONSTRUCTORS,
     *_NARROWS,
-    *_QUANTILES,
+    *CHECKS,
     *_SELECTS,
     Tensor.__getitem__,
     Tensor.storage_offset,
@@ -92,14 +92,6 @@ def _lists_tensor(argument: Any) -> bool:
 
 def _is_plain_value(value: Any) -> bool:
     return type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value))
-
-
-def _has_ties_that_matter(input: Tensor, q: Any, dim: int | None = None, *_: Any, **options: Any) -> bool:
-    """They decide where a gradient goes. The answer is read from a tensor, so it is checked at every step."""
-    if not (input.requires_grad and torch.is_grad_enabled() and input.ndim):
-        return False
-    lines = input.detach().flatten() if dim is None else input.detach().movedim(dim, -1)
-    return bool((lines.sort(stable=True).values.diff() == 0).any())
 
 
 class FunctionWatcher(Sieve, TorchFunctionMode):
@@ -174,8 +166,8 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
                 recorder.on_hidden_read("a tensor made from a list of tensors")
-        elif func in _QUANTILES and _has_ties_that_matter(*args, **kwargs):
-            recorder.object_to("quantile meets equal values, among which a recording picks others than torch")
+        elif func in CHECKS and (cause := CHECKS[func](*args, **kwargs)) is not None:
+            recorder.go_astray(cause)
         elif func in _SPLITS and any(isinstance(each, Tensor) for each in [*args[1:], *kwargs.values()]):
             recorder.on_hidden_read("tensor_split")
         elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:

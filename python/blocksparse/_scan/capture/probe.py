@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..errors import Declined
+from ..errors import Astray, Declined
 from ..plain import PlainLoop
 from ..problem import Problem
 from ..step import FlatStep, memory_orders
@@ -132,6 +132,8 @@ class Probe:
     def next_step(self) -> Recording:
         loop = self.loop
         recording = self.watch(loop.problem.step, (loop.carry, loop.peel_slice(), loop.problem.args))
+        if recording.recorder.why_astray is not None:
+            raise Astray(recording.recorder.why_astray)
         loop.accept(recording.new_carry, recording.y)
         return recording
 

@@ -97,6 +97,8 @@ class Recorder(Tape, DispatchMode):
         self.generators: list[torch.Generator] = []
         self.obstacle: str | None = None
         self.is_strict = False
+        # Why the step, as it was recorded, is not what the loop would have run.
+        self.why_astray: str | None = None
         # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
         self.indexed = Indexed()
@@ -127,6 +129,10 @@ class Recorder(Tape, DispatchMode):
             self.obstacle = f"{cause} ({describe_line(user_line())})"
         if self.is_strict:
             raise Declined(self.obstacle)
+
+    def go_astray(self, cause: str) -> None:
+        self.why_astray = self.why_astray or f"{cause} ({describe_line(user_line())})"
+        self.object_to(cause)
 
     @private.never_compiled
     def on_hidden_read(self, name: str) -> None:

@@ -11,7 +11,9 @@ from ..capture.trace import OperatorCall, Slot, TensorType, as_results
 
 # These differ only on rare values: the first overflows sooner, and the second compares in another dtype.
 _UNLIKE_THEIR_KERNELS = "ldexp", "ldexp_", "isin"
-_LEAST_TOLERANCE, _LAST_PLACES = 1e-4, 8
+_TOLERANCE = 1e-4
+# Their rounding would hide a difference.
+_SHORT_FLOATS = torch.float16, torch.bfloat16
 
 
 def _results(function: Callable[..., Any], call: OperatorCall, types: Sequence[TensorType]) -> list[Tensor]:
@@ -19,18 +21,20 @@ def _results(function: Callable[..., Any], call: OperatorCall, types: Sequence[T
     generator = torch.Generator("cpu")
     tensors: dict[Slot, Tensor] = {}
     for slot in call.operands():
-        tensor = tensors[slot] = types[slot.index].example()
+        like = types[slot.index]
+        tensor = tensors[slot] = (
+            like._replace(dtype=torch.float32) if like.dtype in _SHORT_FLOATS else like
+        ).example()
         if tensor.is_floating_point():
-            tensor.as_strided([types[slot.index].span], [1]).uniform_(0.25, 0.75, generator=generator)
+            tensor.as_strided([like.span], [1]).uniform_(0.25, 0.75, generator=generator)
     args, kwargs = call.decoded(tensors.__getitem__)
     return [each for each in as_results(function(*args, **kwargs)) if isinstance(each, Tensor)]
 
 
 def _are_near(ours: Tensor, theirs: Tensor) -> bool:
-    if ours.shape != theirs.shape or not (theirs.is_floating_point() and theirs.numel()):
+    if ours.shape != theirs.shape or theirs.dtype not in (torch.float32, torch.float64) or not theirs.numel():
         return True
-    tolerance = max(_LEAST_TOLERANCE, _LAST_PLACES * torch.finfo(theirs.dtype).eps)
-    return not ((ours - theirs).abs() > tolerance * theirs.abs().max().clamp(min=1)).any()
+    return not ((ours - theirs).abs() > _TOLERANCE * theirs.abs().max().clamp(min=1)).any()
 
 
 def differs_from_kernel(

@@ -173,8 +173,12 @@ def nan_to_num(
     return where(x.ne(x), 0 if nan is None else nan, finite)
 
 
+def _one_minus(eps: Value, like: Value) -> Value:
+    return 1 - eps if like.dtype is None else narrowed(1 - eps, like.dtype)
+
+
 def logit(x: Value, eps: Value | None = None) -> Value:
-    x = x if eps is None else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    x = x if eps is None else where(x < eps, eps, x.map("min", _one_minus(eps, x)))
     return log(x / (1 - x))
 
 
@@ -182,7 +186,7 @@ def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
     slope = grad / (x * (1 - x))
     if eps is None:
         return where((x < 0) + (x > 1), math.nan, slope)
-    return where((x < eps) + (x > (1 - eps if x.dtype is None else narrowed(1 - eps, x.dtype))), 0, slope)
+    return where((x < eps) + (x > _one_minus(eps, x)), 0, slope)
 
 
 def softplus(x: Value, beta: Value | float = 1, threshold: Value | float = 20) -> Value:
@@ -273,7 +277,7 @@ pointwise("atanh", lambda x: (0.5 * (2 * abs(x) / (1 - abs(x))).map("log1p")).ma
 pointwise("hypot", hypot)
 pointwise("logaddexp", logaddexp)
 pointwise("xlogy", lambda x, y: where(x.eq(0) * y.eq(y), 0, x * log(y)))
-pointwise("logit", logit)
+pointwise("logit", logit, rounds_numbers=True)
 pointwise("logit_backward", logit_backward, rounds_numbers=True)
 
 pointwise("relu", lambda x: x.map("max", 0))
