@@ -1,5 +1,6 @@
 """Other people's steps from tests/scan/zoo, unchanged, in training: `python benches/scan_zoo.py [name ...]`."""
 
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -86,16 +87,15 @@ def sinkhorn(is_ours):
     return call
 
 
-def compare(name, target, steps=STEPS):
+def compare(name, target, steps=STEPS, in_turn=False):
     calls, firsts = {"ours": training(name, True, steps), "loop": training(name, False, steps)}, []
     for call in calls.values():
         torch.manual_seed(1)
         # In float32 a sample or a spike may fall the other way sooner or later. The tests compare all, in float64.
         firsts.append([leaf[:8].float() for leaf in call()[0]])
     check_agreement(name, *firsts, tolerance=3e-2 if "autocast" in name else 1e-3)
-    return report(
-        name if steps == STEPS else f"{name}, {steps} steps", race(calls, seconds=0.2), target=target
-    )
+    label = name + f", {steps} steps" * (steps != STEPS) + ", always in turn" * in_turn
+    return report(label, race(calls, seconds=math.inf if in_turn else 0.2), target=target)
 
 
 if __name__ == "__main__":
@@ -104,5 +104,6 @@ if __name__ == "__main__":
         if mean_target:
             print(f"geometric mean: {mean:.1f}x (target {mean_target}x)")
     if not sys.argv[1:]:
-        # So light a step spends most of a short call in Python.
-        compare("complex_lru", 20, steps=1000)
+        # Once the loop drops out of a race, so short a call finds its caches warm, and takes a third of the time.
+        for steps in STEPS, 1000:
+            compare("complex_lru", 20, steps, in_turn=True)
