@@ -49,3 +49,13 @@ def test_an_mlp_follows_its_definition_with_a_norm_or_a_replaced_forward(activat
     if isinstance(activation, nn.ReLU):
         mlp.up.forward = lambda x: nn.Linear.forward(mlp.up, x) + 1
     torch.testing.assert_close(mlp(x), mlp.down(activation(mlp.up(x)) * pattern.mask(8).flatten()))
+
+
+def test_a_parameter_beside_a_plain_weight_is_not_taken_for_its_source():
+    linear = nn.Linear(8, 8)
+    linear.weight_scale = nn.Parameter(torch.ones(()), requires_grad=False)
+    saved = BlockSparseLinear.from_dense(linear, 2, 0.5)
+    assert saved.weight.requires_grad
+    layer = BlockSparseLinear(8, 8, BlockPattern2d.full(2))
+    layer.load_state_dict(saved.state_dict() | {"weight_scale": torch.ones(())}, strict=False)
+    assert layer.pattern == saved.pattern

@@ -201,7 +201,7 @@ class BlockSparseLinear(nn.Module):
             for key in ("weight", "bias", "layout")
             if prefix + key in state_dict
         }
-        has_sources = any(
+        has_sources = "weight" not in saved and any(
             key.startswith(prefix) and is_source_of("weight", key[len(prefix) :]) for key in state_dict
         )
         try:

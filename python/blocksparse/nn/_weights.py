@@ -25,7 +25,8 @@ def current(layer: nn.Module, name: str) -> Tensor:
 
 def parameter_like(layer: nn.Module, name: str, values: Tensor) -> nn.Parameter:
     """It trains if the layer's `name` does."""
-    sources = [each for key, each in layer.named_parameters() if is_source_of(name, key)]
+    parameters = dict(layer.named_parameters())
+    sources = [each for key, each in parameters.items() if name not in parameters and is_source_of(name, key)]
     return nn.Parameter(values, any(each.requires_grad for each in sources or [getattr(layer, name)]))
 
 
