@@ -60,12 +60,17 @@ def test_speculative_decoding_takes_tokens_back(pattern):
     assert torch.equal(got, model.generate(ids, **options))
 
 
-@torch.no_grad()
-def test_evicted_keys_are_never_missed_in_silence():
+def after_evicting():
     model, ids = ours(eager(), WINDOW), torch.arange(2, 42)[None]
     cache = bs.hf.new_cache(model)
     for piece in ids.split(20, 1):
         model(piece, past_key_values=cache)
+    return model, ids, cache
+
+
+@torch.no_grad()
+def test_evicted_keys_are_never_missed_in_silence():
+    model, ids, cache = after_evicting()
     with pytest.raises(ValueError, match="has evicted"):
         cache.crop(-25)
     assert cache.get_seq_length() == 40
@@ -108,10 +113,7 @@ def test_the_example_fine_tunes_saves_loads_and_generates(tmp_path):
 
 @torch.no_grad()
 def test_an_evicted_cache_is_refused_by_a_dense_model_and_in_a_copy():
-    model, ids = ours(eager(), WINDOW), torch.arange(2, 42)[None]
-    cache = bs.hf.new_cache(model)
-    for piece in ids.split(20, 1):
-        model(piece, past_key_values=cache)
+    model, ids, cache = after_evicting()
     twin, dense, (other, its_own) = copy.deepcopy(cache), eager(), copy.deepcopy((model, cache))
     for each in model, dense:
         each.set_attn_implementation("sdpa")

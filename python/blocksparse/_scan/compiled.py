@@ -200,14 +200,14 @@ class CompiledStep(Locked):
         # By captured plane, where it is not the plain one: the order of axes that reads its memory in order.
         orders = enumerate(trace.type(slot).memory_order() for slot, _ in step.planes(trace.captured))
         self.layouts = {at: order for at, order in orders if order != sorted(order)}
-        self.output_of_plane = [at for at, slot in enumerate(trace.outputs) for _ in step.planes([slot])]
+        self.output_of_plane = step.owners(trace.outputs)
         inputs = trace.carries + trace.xs + trace.captured
         self.memory = MemoryPlan()
         # The inputs that some gradient reaches.
         self.reached: frozenset[int] = frozenset()
         if trace.seeds:
             gradients = step.backward(range(len(self.dtypes)))
-            owners = [at for at, slot in enumerate(inputs) for _ in step.planes([slot])]
+            owners = step.owners(inputs)
             self.memory = plan_memory(step, gradients, checkpoint)
             self.reached = frozenset(owners[plane] for plane in gradients.nodes)
         self.stop = stop
@@ -216,7 +216,7 @@ class CompiledStep(Locked):
         results = self.forward.carries[: len(step.carries)] + self.forward.stacks[: len(step.ys)]
         self.converts_results = [port.dtype for port in results] != self.dtypes
         # The leaves of `ys` that the backward reads.
-        leaves = [at - len(trace.carries) for at in self.output_of_plane[len(step.carries) :]]
+        leaves = step.owners(trace.outputs[len(trace.carries) :])
         self.kept_ys = sorted(
             {leaves[at] for at in (*self.memory.in_ys.values(), *self.memory.earlier_ys.values())}
         )

@@ -147,8 +147,7 @@ def _recognised(probe: Probe, first: Recording, key: Hashable, engine: Engine) -
 
 
 def _verify(bound: Bound, last: Recording) -> None:
-    axes = (0,) * len(bound.step.lowered.ys)
-    passes = Passes(bound.step, bound.engine, bound.constants, 1, False, axes, are_planes=True)
+    passes = Passes(bound.step, bound.engine, bound.constants, 1, False, ())
     if not is_verified(passes, bound.step.forward):
         bound.engine.accept(bound.step)
         with torch.no_grad():

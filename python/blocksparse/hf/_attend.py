@@ -72,7 +72,7 @@ def attend(
     origins = [0] if mask.origins is None else mask.origins.tolist()
     held: Runs = ()
     means = (
-        loan.layer.means(pattern.block_size, mask.key_mask)
+        loan.layer.means(pattern.block_size, mask.key_mask, tokens - queries)
         if loan and isinstance(pattern, TopKBlocks)
         else None
     )

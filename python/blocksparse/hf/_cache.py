@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, cache_utils
 
 from .._attention import BlockMeans
+from .._scan.torch_private import version
 from ..nn._reach import Reach, Runs, merged
 from ..nn._slots import Slots
 from ._name import NAME
@@ -57,7 +58,6 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
         # What the means were taken from: the keys that were not hidden, and the count of changes to the keys.
         self._key_mask: Tensor | None = None
         self._version = 0
-        self._added = 0  # By the last call.
         # Whether it has handed out keys with gaps, and our attention has not yet come for them.
         self.is_unread = False
 
@@ -85,9 +85,9 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
     def nbytes(self) -> int:
         return self._slots.nbytes + sum(means.nbytes for means in self._means.values())
 
-    def means(self, block_size: int, key_mask: Tensor | None) -> BlockMeans:
-        """`key_mask` covers every token, and may differ from the last call's."""
-        if not _hide_the_same(self._key_mask, key_mask, self._slots.length - self._added):
+    def means(self, block_size: int, key_mask: Tensor | None, earlier: int) -> BlockMeans:
+        """`key_mask` covers every token, and may differ from the last call's on the `earlier` ones."""
+        if not _hide_the_same(self._key_mask, key_mask, earlier):
             self._means = {}
         self._key_mask = None if key_mask is None else key_mask.clone()
         if block_size not in self._means:
@@ -95,8 +95,11 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
         return self._means[block_size]
 
     def _changes(self) -> int:
-        keys = self._slots.stores.get("k")
-        return 0 if keys is None or keys.is_inference() else keys._version
+        return version(self._slots.stores["k"]) if self.is_initialized else 0
+
+    def _forget_means_of_edited_keys(self) -> None:
+        if self._changes() != self._version:
+            self._means = {}
 
     def note_reader(self, module: nn.Module, reach: Reach | None, origins: list[int]) -> bool:
         """Whether this is news."""
@@ -128,13 +131,12 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
                 f"past_key_values holds {slots.stores['k'].shape[0]} rows, but the input has {key_states.shape[0]}; "
                 "use a new cache, or batch_repeat_interleave"
             )
-        if self._changes() != self._version:
-            self._means = {}
+        self._forget_means_of_edited_keys()
         # Evicting before adding lets assisted generation take back the tokens of the last call.
         if self._readers and slots.is_due():
             slots = slots.keeping(self._needed(slots.length))
         self._slots = slots.extended({"k": key_states, "v": value_states})
-        self._added, self._version, self.is_unread = key_states.shape[2], self._changes(), slots.has_dropped()
+        self._version, self.is_unread = self._changes(), slots.has_dropped()
         return self.keys, self.values
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -150,9 +152,9 @@ class EvictingLayer(cache_utils.CacheLayerMixin):
             means.truncate(length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        is_edited = self._changes() != self._version
+        self._forget_means_of_edited_keys()
         self._slots = self._slots.reordered(beam_idx)
-        self._means, self._version = {} if is_edited else self._means, self._changes()
+        self._version = self._changes()
         if self._key_mask is not None:
             self._key_mask = self._key_mask.index_select(0, beam_idx.to(self._key_mask.device))
         for means in self._means.values():

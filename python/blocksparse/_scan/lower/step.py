@@ -117,6 +117,10 @@ class LoweredStep(Lowering):
     def planes(self, slots: Sequence[Slot]) -> list[Plane]:
         return [(slot, at) for slot in slots for at in range(plane_count(self.trace.type(slot).dtype))]
 
+    def owners(self, slots: Sequence[Slot]) -> list[int]:
+        """For each of their planes, the position of its tensor."""
+        return [at for at, slot in enumerate(slots) for _ in self.planes([slot])]
+
     def _new_input(self, like: TensorType, order: Sequence[int], nodes: list[int]) -> Value | Complex:
         planes = []
         for _ in range(plane_count(like.dtype)):

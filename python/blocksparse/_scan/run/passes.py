@@ -16,6 +16,7 @@ from .engine import Engine, Launch
 from .planes import Gradients
 from .wiring import Wiring, wiring_of
 
+# An enum's members are slow to look up.
 _CARRY, _Y, _FAILURE = Role.CARRY, Role.Y, Role.FAILURE
 
 
@@ -111,16 +112,10 @@ class Passes:
         """The final carries and the ys in their own dtypes, what is kept, and the number of steps that ran."""
         step, every, length = self.step, self.replay_steps, self.length
         wiring, empty, device = self._wiring(step.forward), self.engine.empty, step.trace.device
+        times = {"stacks": (length,), "snapshots": (-(-length // (every or 1)),)}
         outputs = []
         for group, _, _, before, after, dtype, _ in wiring.targets:
-            time = (
-                (length,)
-                if group == "stacks"
-                else (-(-length // every),)
-                if every and group == "snapshots"
-                else ()
-            )
-            outputs.append(empty(before + time + after, dtype, device))
+            outputs.append(empty(before + times.get(group, ()) + after, dtype, device))
         given = Given(*inputs, {}, (), (), self.constants.fresh, ())
         segments = None if every is None else (every, every)
         ran = self._execute(step.forward, wiring, given, outputs, (0, length), self.reverse, segments)

@@ -12,6 +12,16 @@ from ..lower.graph import Shape
 _Item = TypeVar("_Item")
 # The number of a tensor, and which part of it if it is complex.
 Place = tuple[int, int | None]
+# The field of `passes.Given` that a port of each role reads.
+_GROUPS = {
+    Role.CARRY: "carries",
+    Role.EARLIER_Y: "carries",
+    Role.TURN: "turn",
+    Role.X: "xs",
+    Role.NOISE: "noise",
+    Role.RESIDUAL: "residuals",
+    Role.COTANGENT: "cotangents",
+}
 
 
 class Tap(NamedTuple):
@@ -118,9 +128,8 @@ class _Wirer:
             self.sources.append(Source(group, number, port.shape, dtype))
         return Tap(self._numbers[key], part, None if axes is None else tuple(axes))
 
-    def start(self, port: Port) -> Tap:
-        group = {Role.CARRY: "carries", Role.COTANGENT: "cotangents", Role.TURN: "turn"}[port.role]
-        return self._read(group, self._place(port), port)
+    def read(self, port: Port, axes: Sequence[int | None] | None = None) -> Tap:
+        return self._read(_GROUPS[port.role], self._place(port), port, axes)
 
     def seed(self, port: Port) -> Tap:
         return self._read("snapshots", self._place(port), port)
@@ -133,23 +142,19 @@ class _Wirer:
         return self._read("ys", place, port, _time_first(self._axes[place[0]], len(port.shape)))
 
     def pieces(self, port: Port) -> list[Tap]:
-        place, rank = self._place(port), len(port.shape)
+        rank = len(port.shape)
         if port.role is Role.Y:
             return [self._y(port.number, port)]
         if port.role is Role.EARLIER_Y:
-            first = self._read("carries", place, port, (None, *range(rank)))
+            first = self.read(port, (None, *range(rank)))
             rest = self._y(self._step.memory.earlier_ys[port.number], port)
             return (
                 [rest._replace(trim=(1, 0)), first] if self._reverse else [first, rest._replace(trim=(0, 1))]
             )
         if port.role is Role.COTANGENT:
-            axes = _time_first(self._axes[place[0] - self._carry_count], rank)
-            return [self._read("cotangents", place, port, axes)]
-        return [
-            self._read(
-                {Role.X: "xs", Role.NOISE: "noise", Role.RESIDUAL: "residuals"}[port.role], place, port
-            )
-        ]
+            axis = self._axes[self._place(port)[0] - self._carry_count]
+            return [self.read(port, _time_first(axis, rank))]
+        return [self.read(port)]
 
     def fill(self, group: str, port: Port) -> Tap:
         number, part = self._place(port)
@@ -172,7 +177,7 @@ def wiring_of(
     wirer = _Wirer(step, are_planes, stack_axes, reverse)
     has_snapshots = program is step.forward and step.memory.replay_steps is not None
     taps = Ports(
-        carries=[*map(wirer.start, program.carries), *map(wirer.seed, program.replayed)],
+        carries=[*map(wirer.read, program.carries), *map(wirer.seed, program.replayed)],
         slices=list(map(wirer.pieces, program.slices)),
         constants=list(map(wirer.constant, program.constants)),
         finals=[wirer.fill("finals", port) for port in program.carries],

@@ -100,13 +100,17 @@ def floor_divide(a: Value, b: Value) -> Value:
     return where(b.eq(0), a / b, where(quotient.eq(0), a.constant(0).map("copysign", a / b), nearest))
 
 
+def _narrowed_like(value: Value, like: Value) -> Value:
+    return value if like.dtype is None else narrowed(value, like.dtype)
+
+
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
     if rounding_mode is None or a.kind == "i64":
         return a / b
     # torch rounds the quotient to its dtype first, unless there is one divisor for all.
-    return (a / b if a.dtype is None or b.size == 1 else narrowed(a / b, a.dtype)).map("trunc")
+    return (a / b if b.size == 1 else _narrowed_like(a / b, a)).map("trunc")
 
 
 def power(x: Value, exponent: Value | float) -> Value:
@@ -173,12 +177,8 @@ def nan_to_num(
     return where(x.ne(x), 0 if nan is None else nan, finite)
 
 
-def _one_minus(eps: Value, like: Value) -> Value:
-    return 1 - eps if like.dtype is None else narrowed(1 - eps, like.dtype)
-
-
 def logit(x: Value, eps: Value | None = None) -> Value:
-    x = x if eps is None else where(x < eps, eps, x.map("min", _one_minus(eps, x)))
+    x = x if eps is None else where(x < eps, eps, x.map("min", _narrowed_like(1 - eps, x)))
     return log(x / (1 - x))
 
 
@@ -186,7 +186,7 @@ def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
     slope = grad / (x * (1 - x))
     if eps is None:
         return where((x < 0) + (x > 1), math.nan, slope)
-    return where((x < eps) + (x > _one_minus(eps, x)), 0, slope)
+    return where((x < eps) + (x > _narrowed_like(1 - eps, x)), 0, slope)
 
 
 def softplus(x: Value, beta: Value | float = 1, threshold: Value | float = 20) -> Value:
