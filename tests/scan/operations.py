@@ -358,6 +358,7 @@ OTHERS = {
         positive(b).logdet(),
         square(a).trace(),
     ),
+    "matrix_exp": lambda a, b: (squares(a).matrix_exp(), b[:4, :4].T.matrix_exp(), a[:1, :1].matrix_exp()),
     "cholesky": lambda a, b: (linalg.cholesky(positive(a)), linalg.cholesky(positive(b), upper=True)),
     "triangular": lambda a, b: (
         torch.cholesky_solve(squares(b), linalg.cholesky(positive(a))),

@@ -341,7 +341,7 @@ class ErringStep(EffectfulStep):
     """Also has operators that raise at some steps, or might."""
 
     def moves(self):
-        return [*super().moves(), *[self.attempt, self.unused, self.checked_backward, self.of_weights] * 2]
+        return [*super().moves(), *[self.attempt, self.unused, self.checked_backward, self.exponential] * 2]
 
     def attempt(self):
         self.changed.append(clock := torch.zeros((), dtype=torch.long))
@@ -367,8 +367,9 @@ class ErringStep(EffectfulStep):
     def checked_backward(self):
         self.emit(InverseSlope.apply, self.pick())
 
-    def of_weights(self):
-        self.emit(lambda a, b: a * b.matrix_exp()[0, 1], self.pick(), self.weight((2, 2)))
+    def exponential(self):
+        time = self.random.choice([lambda a: 1, lambda a: a.sin().mean(), lambda a: 1j * a.sin().mean()])
+        self.emit(lambda a, b: a * (time(a) * b).matrix_exp()[0, 1].real, self.pick(), self.weight((2, 2)))
 
 
 class PickingStep(EffectfulStep):

@@ -1,4 +1,4 @@
-"""Operators that are left to torch and see only weights. Their backward runs once, and not at every step."""
+"""Costly operators that see only weights. Their backward runs once, and not at every step."""
 
 import pytest
 import torch

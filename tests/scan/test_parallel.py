@@ -113,7 +113,7 @@ def returns(new, length):
 def with_any_operator(new, length):
     def step(h, x):
         h = x.topk(3).values.sigmoid() * h + torch.fft.rfft(x, 300)[:3].abs()
-        return h, torch.linalg.matrix_exp(h.tanh().outer(x[:3]))
+        return h, torch.linalg.svdvals(h.tanh().outer(x[:3]).matrix_exp())
 
     return step, new(3), new(length, 5), []
 

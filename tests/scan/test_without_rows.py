@@ -52,7 +52,7 @@ def test_both_passes_use_an_operator_that_is_left_to_torch():
     weight = leaf(12, 12, scale=0.2)
 
     def step(h, x):
-        rotation = torch.linalg.matrix_exp(weight - weight.T)
+        rotation = torch.linalg.qr(weight).Q
         h = torch.tanh(h @ rotation + x)
         return h, h.norm() * rotation[0, 0]
 

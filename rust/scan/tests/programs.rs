@@ -187,13 +187,13 @@ fn run_naively(program: &Value, length: usize) -> Vec<Vec<f64>> {
 /// Changes one thing somewhere in `value`.
 fn damage(value: &mut Value, rng: &mut TestRng) {
     let (choice, at) = (rng.next_u64() as usize, rng.next_u64() as usize);
-    let ops = json!(["cast", "gather", "lu", "cholesky", {"scatter": {"onto": false}}, {"scatter": {"onto": true}},
+    let ops = json!(["cast", "gather", "lu", "cholesky", "matrix_exp", {"scatter": {"onto": false}}, {"scatter": {"onto": true}},
         {"running": {"fold": "prod", "wide": true}},
         {"lower_solve": {"unit": true}}, {"lu_solve": {"transposed": true}}, {"map": "index"}, {"map": "div"}, {"map": "pow"},
         {"map": "shl"}, {"map": "sin"}, {"dot": {"onto": true}}, {"fold": {"fold": "prod", "onto": true}}]);
     match value {
         Value::Object(fields) if fields.contains_key("op") && choice % 4 == 0 => {
-            fields["op"] = ops[at % 16].clone()
+            fields["op"] = ops[at % 17].clone()
         }
         Value::Object(fields) if fields.contains_key("nodes") && choice % 5 > 0 => {
             damage(&mut fields["nodes"], rng)

@@ -116,7 +116,7 @@ class Graph:
         self.truth_kind = truth_kind
         # Nodes that are not all zero where torch would have raised an error.
         self.failures: list[int] = []
-        # Nodes at the end of a long chain of small steps, which the backward is not to take again.
+        # Nodes that take far more work than their statements show, which the backward is not to take again.
         self.costly: set[int] = set()
         self._known: dict[Node, int] = {}
 

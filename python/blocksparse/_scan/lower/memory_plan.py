@@ -103,7 +103,7 @@ def plan_memory(step: LoweredStep, backward: Gradients, checkpoint: int | None) 
                 unsaved.append(carry)
     recurrence = graph.ancestors(step.next_carries) & varying
     nodes = [graph.nodes[index] for index in recurrence]
-    is_cheap_to_replay = not any(
+    is_cheap_to_replay = graph.costly.isdisjoint(recurrence) and not any(
         _is_call_out(node) or _multiplies_by_weights(node, varying) for node in nodes
     )
     if is_cheap_to_replay and sum(graph.nodes[carry].size for carry in unsaved) > _LARGE_STATE:

@@ -1,4 +1,4 @@
-"""The backward of an operator that is left to torch and sees only weights, such as `matrix_exp` in a parametrisation.
+"""The backward of a costly operator that sees only weights, such as `matrix_exp` in a parametrisation.
 
 Torch's own derivatives are linear in their cotangents, which the single operators of one do not show. As one call-out
 that says so, the engine runs it once, on the sum of all steps' cotangents.

@@ -220,8 +220,10 @@ class LoweredStep(Lowering):
         """The gradients of an autograd node whose placeholders are bound."""
         checks = len(self.graph.failures)
         self.lower(node.calls)
-        needs_torch = not self.call_outs.keys().isdisjoint(node.calls)
-        whole = self._as_one_call_out(node) if needs_torch and len(self.graph.failures) == checks else None
+        is_costly = any(
+            at in self.call_outs or not self.graph.costly.isdisjoint(self._nodes_of[at]) for at in node.calls
+        )
+        whole = self._as_one_call_out(node) if is_costly and len(self.graph.failures) == checks else None
         return whole or {result: self.contents.read(result) for result, _ in node.gradients}
 
     def _lower_backward(self, with_cotangent: frozenset[int]) -> Gradients:

@@ -106,6 +106,11 @@ impl Op {
     }
 
     #[staticmethod]
+    fn matrix_exp() -> PyResult<Self> {
+        Self::from_value(json!("matrix_exp"))
+    }
+
+    #[staticmethod]
     fn call_out(index: usize, linear: usize) -> PyResult<Self> {
         Self::from_value(json!({ "call_out": { "index": index, "linear": linear } }))
     }

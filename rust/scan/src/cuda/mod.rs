@@ -185,6 +185,7 @@ fn check(graph: &Graph) -> Result<(), Unsupported> {
             Op::Cast | Op::Gather | Op::Scatter { .. } | Op::Running { .. } => continue,
             Op::Lu => "LU factorisation",
             Op::Cholesky => "Cholesky factorisation",
+            Op::MatrixExp => "matrix exponential",
             Op::LuSolve { .. } | Op::LowerSolve { .. } => "linear solver",
             _ => "way to leave an operator to torch",
         };

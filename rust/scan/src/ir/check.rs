@@ -72,7 +72,7 @@ fn check_statement(statement: &mut Statement, dtype: DType, len: usize, earlier:
     let core = &domain[domain.len() - op.core_axes()..];
     match op {
         Op::Elementwise(map) => require(map.suits(dtype), "a function does not suit its kind")?,
-        Op::Lu | Op::LuSolve { .. } | Op::LowerSolve { .. } | Op::Cholesky => {
+        Op::Lu | Op::LuSolve { .. } | Op::LowerSolve { .. } | Op::Cholesky | Op::MatrixExp => {
             require(dtype != DType::I64 && core[0] == core[1], "a matrix is not square, or not of floats")?;
             require(*op != Op::Lu || core[2] == 2, "a factorisation needs two planes")?;
         }

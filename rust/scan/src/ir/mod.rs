@@ -114,8 +114,11 @@ impl Node {
 
 impl Statement {
     pub fn work(&self) -> usize {
-        let is_lookup = matches!(self.op, Op::Gather | Op::Scatter { .. });
-        volume(&self.domain[..self.domain.len() - usize::from(is_lookup)])
+        match (self.op, self.domain.split_last()) {
+            (Op::Gather | Op::Scatter { .. }, Some((_, outer))) => volume(outer),
+            (Op::MatrixExp, Some((&rows, _))) => volume(&self.domain).saturating_mul(rows),
+            _ => volume(&self.domain),
+        }
     }
 
     /// The place, then each read.

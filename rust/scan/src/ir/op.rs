@@ -162,6 +162,8 @@ pub enum Op {
     LowerSolve { unit: bool },
     /// Of `a[i, j]`: the lower factor. A diagonal element is not positive where there is none.
     Cholesky,
+    /// Of `a[i, j]`: its exponential.
+    MatrixExp,
     /// Asks the caller's function of this number for the whole node, given any number of whole nodes. It is its
     /// node's only statement, and has an empty domain. The function is linear in its first `linear` operands together.
     CallOut { index: usize, linear: usize },
@@ -176,7 +178,8 @@ impl Op {
         Some(match self {
             Self::CallOut { .. } => return None,
             Self::Elementwise(map) => map.arity(),
-            Self::Reduce { .. } | Self::Cast | Self::Running { .. } | Self::Lu | Self::Cholesky => 1,
+            Self::Reduce { .. } | Self::Cast | Self::Running { .. } => 1,
+            Self::Lu | Self::Cholesky | Self::MatrixExp => 1,
             Self::Dot { .. } | Self::Gather | Self::Scatter { .. } | Self::LowerSolve { .. } => 2,
             Self::LuSolve { .. } => 3,
         })
@@ -190,7 +193,7 @@ impl Op {
             | Self::Cast
             | Self::CallOut { .. } => 0,
             Self::Gather | Self::Scatter { .. } | Self::Running { .. } => 1,
-            Self::Cholesky => 2,
+            Self::Cholesky | Self::MatrixExp => 2,
             Self::Lu | Self::LuSolve { .. } | Self::LowerSolve { .. } => 3,
         }
     }

@@ -53,7 +53,9 @@ def fold(function: str, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def matrix_operation(statement: Statement, a: Tensor, *others: Tensor) -> Tensor:
-    """The last axes of the domain are `i, j` and, for all but Cholesky, a third."""
+    """The last axes of the domain are `i, j` and, for LU and the solves, a third."""
+    if statement.op == "matrix_exp":
+        return a.matrix_exp()
     if statement.op == "cholesky":
         lower, failed = torch.linalg.cholesky_ex(a)
         # The program finds the failure by its pivot.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import Declined
+from ..assemble import concatenate
 from ..contents import Complex
 from ..table import COMPLEX_TABLE, TABLE, Context, Lower
 from ..value import Value, where
@@ -113,6 +114,17 @@ def mv(context: Context, a: Complex, b: Complex) -> Complex:
 def addmm(context: Context, x: Complex, a: Complex, b: Complex, beta: Any = 1, alpha: Any = 1) -> Complex:
     product = _product(_product(a, b, Value.__matmul__), _pair(context, alpha))
     return _whole(_sum(product, _product(x, _pair(context, beta))) if beta else product)
+
+
+@entry("linalg_matrix_exp")
+def matrix_exp(context: Context, a: Complex) -> Complex:
+    """Real matrices of the form `[[real, -imag], [imag, real]]` multiply as the complex ones do."""
+    rows = a.real.shape[-1]
+    if rows == 1:
+        return exponential(context, a)
+    blocks = concatenate([concatenate([a.real, -a.imag], -1), concatenate([a.imag, a.real], -1)], -2)
+    left = TABLE["linalg_matrix_exp"].lower(context, blocks).narrow(-1, 0, rows)
+    return Complex(left.narrow(-2, 0, rows), left.narrow(-2, rows, rows))
 
 
 @entry("complex")

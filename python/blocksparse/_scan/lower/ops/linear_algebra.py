@@ -1,4 +1,4 @@
-"""Solves, inverses, factorisations and determinants of small matrices."""
+"""Solves, inverses, factorisations, determinants and exponentials of small matrices."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ from ..assemble import insert, whole
 from ..graph import Op
 from ..table import Context, Group
 from ..value import Value, broadcast_shape, iota, where
-from .pointwise import log, sign
+from .pointwise import exp, log, sign
 
 entry = Group("Linear algebra", exact=True)
 
 # Above this, LAPACK's blocked algorithms beat the engine's plain ones by more than the loop's overhead.
 _LARGEST = 48
+# Above this, torch is faster on a batch of float32 matrices, which the engine widens.
+_LARGEST_EXPONENTIAL = 64
 
 
 def _check(a: Value) -> None:
@@ -163,3 +165,16 @@ def cholesky_solve(context: Context, b: Value, factor: Value, upper: bool = Fals
 def cholesky_inverse(context: Context, factor: Value, upper: bool = False) -> Any:
     check(context, factor.diagonal().eq(0))
     return cholesky_solve(context, _identity(factor), factor, upper)
+
+
+@entry("linalg_matrix_exp")
+def matrix_exp(context: Context, a: Value) -> Value:
+    if a.shape[-1] > _LARGEST_EXPONENTIAL or context.dtype.itemsize < 4:
+        raise Declined(
+            f"only exponentials of up to {_LARGEST_EXPONENTIAL} rows, in 32 or 64 bits, are compiled"
+        )
+    if a.shape[-1] == 1:
+        return exp(a)
+    result = a.compute(Op.matrix_exp(), a.shape, [a], a.shape)
+    context.graph.costly.add(result.node)
+    return result

@@ -1,10 +1,11 @@
-//! Factorisations and solves of small matrices, one matrix at a time, by the textbook algorithms.
+//! Factorisations, solves and exponentials of small matrices, one matrix at a time, by the textbook algorithms.
 
 use std::array::from_fn;
 
 use blocksparse_simd::{Real, memory};
 use bytemuck::cast_slice_mut;
 
+use super::matrix_exp::{WORK_MATRICES, matrix_exp};
 use super::memory::Span;
 use super::scalar::BAD_INDEX;
 use super::{Instruction, Memory};
@@ -23,8 +24,13 @@ pub struct Matrices {
     dtype: DType,
     spans: Vec<Span>,
     batch: Vec<Axis>,
-    /// `i`, `j`, and for all but Cholesky a third.
+    /// `i`, `j`, and for LU and the solves a third.
     core: Vec<Axis>,
+}
+
+#[inline(always)]
+fn convert<From: Real, To: Real>(value: From) -> To {
+    To::from_f64(value.as_f64())
 }
 
 /// Where the elements of one matrix of the batch are.
@@ -42,16 +48,18 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn load<T: Copy>(self, source: &[T], dense: &mut [T], [rows, columns]: [usize; 2]) {
+    fn load<T: Real, D: Real>(self, source: &[T], dense: &mut [D], [rows, columns]: [usize; 2]) {
         for row in 0..rows {
-            (0..columns).for_each(|column| dense[row * columns + column] = source[self.at(row, column)]);
+            (0..columns)
+                .for_each(|column| dense[row * columns + column] = convert(source[self.at(row, column)]));
         }
     }
 
     #[inline(always)]
-    fn store<T: Copy>(self, dense: &[T], target: &mut [T], [rows, columns]: [usize; 2]) {
+    fn store<T: Real, D: Real>(self, dense: &[D], target: &mut [T], [rows, columns]: [usize; 2]) {
         for row in 0..rows {
-            (0..columns).for_each(|column| target[self.at(row, column)] = dense[row * columns + column]);
+            (0..columns)
+                .for_each(|column| target[self.at(row, column)] = convert(dense[row * columns + column]));
         }
     }
 }
@@ -123,14 +131,23 @@ impl Matrices {
     fn run_as<T: Real>(&self, memory: &mut Memory, slot: usize) -> Result<()> {
         let (target, readable, scratch) = memory.split::<T>(&self.spans[0], slot);
         let (n, last) = (self.core[0].extent, self.spans.len() - 1);
-        let (len, mut large) = (n * n + n * MOST_SIDES, Vec::new());
+        let len = if self.op == Op::MatrixExp { WORK_MATRICES * n * n } else { n * n + n * MOST_SIDES };
+        let mut large = Vec::new();
         let words = if len <= MOST_KEPT_WORDS { &mut scratch.words } else { &mut large };
         if words.len() < len {
             *words = memory::zeroed(len);
         }
-        let work = cast_slice_mut::<u64, T>(words);
         let sources: [&[T]; 3] = [1, 2.min(last), last].map(|operand| readable.get(&self.spans[operand]));
         let mut starts: [isize; 4] = from_fn(|operand| self.spans[operand.min(last)].origin);
+        if self.op == Op::MatrixExp {
+            return walk(&self.batch, &mut starts, &mut |starts| {
+                let work = cast_slice_mut::<u64, f64>(words);
+                self.layout(starts, 1, 1).load(sources[0], work, [n, n]);
+                self.layout(starts, 0, 1).store(matrix_exp(work, n, &mut scratch.double), target, [n, n]);
+                Ok(())
+            });
+        }
+        let work = cast_slice_mut::<u64, T>(words);
         let has_one_side = last == 1 || self.core[2].extent == 1;
         macro_rules! choose {
             ($($rows:literal)*) => {
@@ -145,6 +162,16 @@ impl Matrices {
         walk(&self.batch, &mut starts, &mut |starts| run(self, target, sources, starts, work))
     }
 
+    /// Of the operand's matrix whose columns go along that core axis.
+    #[inline(always)]
+    fn layout(&self, starts: &[isize], operand: usize, columns: usize) -> Layout {
+        Layout {
+            start: starts[operand],
+            down: self.core[0].strides[operand],
+            right: self.core[columns].strides[operand],
+        }
+    }
+
     /// `N` is the number of rows, or 0 if it is not known: the loops of a tiny matrix must be unrolled to be quick.
     /// The sources are the matrix, the pivots and the right-hand sides, of which it takes `W` at a time.
     fn run_one<T: Real, const N: usize, const W: usize>(
@@ -155,11 +182,7 @@ impl Matrices {
         work: &mut [T],
     ) -> Result<()> {
         let (n, last) = (if N == 0 { self.core[0].extent } else { N }, self.spans.len() - 1);
-        let layout = |operand: usize, columns: usize| Layout {
-            start: starts[operand],
-            down: self.core[0].strides[operand],
-            right: self.core[columns].strides[operand],
-        };
+        let layout = |operand, columns| self.layout(starts, operand, columns);
         let (a, x) = work[..n * n + n * W].split_at_mut(n * n);
         let (given, is_transposed) = (layout(1, 1), self.op == Op::LuSolve { transposed: true });
         let given =

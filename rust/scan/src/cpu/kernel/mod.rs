@@ -7,6 +7,7 @@ pub mod lane;
 mod lookup;
 pub mod maths;
 mod matrices;
+mod matrix_exp;
 mod memory;
 mod nest;
 mod product;
