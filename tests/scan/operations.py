@@ -326,6 +326,7 @@ OTHERS = {
         torch.cdist(a.view(-1, 1), b.view(-1, 1) + 10),
     ),
     "diagonal_scatter": lambda a, b: (a.diagonal_scatter(b[:, 0], 2), a.diagonal_scatter(b[0, :3], 2, 1, 0)),
+    "logit with a negative bound": lambda a, b: torch.logit(a, -0.1),
     "logit with crossed bounds": lambda a, b: torch.logit((a > b).long(), 0.6),
     "negative zero": lambda a, b: 1 / (-0.0 * a.detach().abs() + 0),
     "cross": lambda a, b: (

@@ -170,7 +170,10 @@ class Lowering:
     def context(self, call: OperatorCall) -> Context:
         types = [None if slot is None else self.types[slot.index] for slot in call.results]
         real = [each and each._replace(dtype=each.dtype.to_real()) for each in types]
-        return Context(self.graph, real, call.operator, lambda: decode(call.args, self._example), call.detail)
+        operands = [self.types[each.index] if isinstance(each, Slot) else None for each in call.args]
+        return Context(
+            self.graph, real, operands, call.operator, lambda: decode(call.args, self._example), call.detail
+        )
 
     def fitted(self, slot: Slot, value: Value | Complex, is_exact: bool) -> Value | Complex:
         """A result in the kind, the precision and the shape of its tensor."""

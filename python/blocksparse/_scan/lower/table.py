@@ -23,6 +23,8 @@ class Context:
     graph: Graph
     # The types of what torch returned when the step was recorded.
     results: list[Any]
+    # For each positional argument, its type if it is a tensor.
+    operands: list[TensorType | None]
     # Calls the operator again on other arguments.
     operator: Callable[..., Any]
     make_examples: Callable[[], list[Any]]

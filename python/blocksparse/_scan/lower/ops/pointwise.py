@@ -14,35 +14,29 @@ from ..value import Value, where
 _GROUP = Group("Elementwise")
 
 
+def _unrounded(context: Context, operand: Value | float) -> Value:
+    if not context.dtype.is_floating_point:
+        return context.typed(operand)
+    kind = kind_of(context.graph, context.dtype)
+    return operand.to(kind) if isinstance(operand, Value) else Value.literal(context.graph, kind, operand)
+
+
 def pointwise(
-    name: str,
-    formula: Callable[..., Value],
-    *,
-    rounds_numbers: bool = False,
-    scales: bool = False,
-    **options: Any,
+    name: str, formula: Callable[..., Value], *, rounds_numbers: bool = False, **options: Any
 ) -> None:
     """An entry whose tensors and numbers are all first brought to the dtype of its result.
 
-    In 16-bit floats torch keeps a Python number at full precision, unless the operator `rounds_numbers`. One that
-    `scales` does the same for a second operand of one element.
+    In 16-bit floats torch keeps a Python number at full precision, unless the operator `rounds_numbers`.
     """
 
     def lower(context: Context, *args: Any, **kwargs: Any) -> Value:
-        kind = kind_of(context.graph, context.dtype)
-
         def promote(argument: Any) -> Any:
             if isinstance(argument, (bool, str)) or argument is None:
                 return argument
             is_number = not isinstance(argument, Value) or argument.dtype is None
-            is_number |= scales and argument is args[1] and isinstance(argument, Value) and argument.size == 1
-            if is_number and context.dtype.is_floating_point and not rounds_numbers:
-                return (
-                    argument.to(kind)
-                    if isinstance(argument, Value)
-                    else Value.literal(context.graph, kind, argument)
-                )
-            return context.typed(argument)
+            return (
+                _unrounded(context, argument) if is_number and not rounds_numbers else context.typed(argument)
+            )
 
         first = context.typed(args[0]) if isinstance(args[0], bool) else promote(args[0])
         return formula(
@@ -90,9 +84,9 @@ def remainder(a: Value, b: Value) -> Value:
     return where(rest.ne(0) * (rest < 0).ne(b < 0), rest + b, rest)
 
 
-def floor_divide(a: Value, b: Value) -> Value:
+def _floored_quotient(a: Value, b: Value, held: Callable[[Value], Value]) -> Value:
     rest = a.map("fmod", b)
-    quotient = (a - rest) / b - rest.ne(0) * (rest < 0).ne(b < 0)
+    quotient = held(held(held(a - rest) / b) - rest.ne(0) * (rest < 0).ne(b < 0))
     if a.kind == "i64":
         return quotient
     below = quotient.map("floor")
@@ -104,13 +98,35 @@ def _narrowed_like(value: Value, like: Value) -> Value:
     return value if like.dtype is None else narrowed(value, like.dtype)
 
 
-def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
+def _scales(context: Context) -> bool:
+    """Whether a second operand is one number for all. In 16 bits, torch then rounds nothing but the result."""
+    second = context.operands[1]
+    return second is None or second.numel() == 1 or (second.span == 1 and second.dtype == context.dtype)
+
+
+def _second(context: Context, operand: Value | float) -> Value:
+    return _unrounded(context, operand) if _scales(context) else context.typed(operand)
+
+
+@_GROUP("mul", may_decline=False)
+def multiply(context: Context, a: Value | float, b: Value | float) -> Value:
+    return context.typed(a) * _second(context, b)
+
+
+@_GROUP("div", may_decline=False)
+def divide(context: Context, a: Value | float, b: Value | float, rounding_mode: str | None = None) -> Value:
+    def held(value: Value) -> Value:
+        return value if value.kind == "i64" or _scales(context) else narrowed(value, context.dtype)
+
+    a, b = context.typed(a), _second(context, b)
     if rounding_mode == "floor":
-        return floor_divide(a, b)
-    if rounding_mode is None or a.kind == "i64":
-        return a / b
-    # torch rounds the quotient to its dtype first, unless there is one divisor for all.
-    return (a / b if b.size == 1 else _narrowed_like(a / b, a)).map("trunc")
+        return _floored_quotient(a, b, held)
+    return a / b if rounding_mode is None or a.kind == "i64" else held(a / b).map("trunc")
+
+
+@_GROUP("floor_divide", may_decline=False)
+def floor_divide(context: Context, a: Value | float, b: Value | float) -> Value:
+    return divide(context, a, b, "floor")
 
 
 def power(x: Value, exponent: Value | float) -> Value:
@@ -184,9 +200,10 @@ def logit(x: Value, eps: Value | None = None) -> Value:
 
 def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
     slope = grad / (x * (1 - x))
+    unclamped = where((x < 0) + (x > 1), math.nan, slope)
     if eps is None:
-        return where((x < 0) + (x > 1), math.nan, slope)
-    return where((x < eps) + (x > _narrowed_like(1 - eps, x)), 0, slope)
+        return unclamped
+    return where(eps < 0, unclamped, where((x < eps) + (x > _narrowed_like(1 - eps, x)), 0, slope))
 
 
 def softplus(x: Value, beta: Value | float = 1, threshold: Value | float = 20) -> Value:
@@ -245,9 +262,6 @@ for _name in ("floor", "ceil", "trunc"):
 pointwise("add", lambda a, b, alpha=1: a + b * alpha, rounds_numbers=True)
 pointwise("sub", lambda a, b, alpha=1: a - b * alpha, rounds_numbers=True)
 pointwise("rsub", lambda a, b, alpha=1: b - a * alpha, rounds_numbers=True)
-pointwise("mul", lambda a, b: a * b, scales=True)
-pointwise("div", divide, scales=True)
-pointwise("floor_divide", floor_divide)
 pointwise("fmod", _same("fmod"), rounds_numbers=True)
 pointwise("remainder", remainder, rounds_numbers=True)
 pointwise("pow", power, literal_floats=True)

@@ -1,0 +1,40 @@
+"""Where torch rounds a 16-bit product or quotient depends on the form of its operands. The bits must be the loop's."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from .compare import native, python_loop
+
+OPERATORS = {
+    "mul": torch.mul,
+    "div": torch.div,
+    "floor": partial(torch.div, rounding_mode="floor"),
+    "trunc": partial(torch.div, rounding_mode="trunc"),
+    "floor_divide": torch.floor_divide,
+}
+
+FORMS = {
+    "tensors": lambda a, b: (a, b),
+    "a number second": lambda a, b: (a, 0.3),
+    "a number first": lambda a, b: (77.7, b),
+    "a number and one element": lambda a, b: (77.7, b[0]),
+    "one element second": lambda a, b: (a, b[:1]),
+    "a double second": lambda a, b: (a, b[0].double() * 1.001),
+    "a double first": lambda a, b: (a[0].double() * 1.001, b),
+    "expanded": lambda a, b: (a, b[0].expand_as(a)),
+    "expanded and copied": lambda a, b: (a, b[0].expand_as(a).contiguous()),
+    "expanded integers": lambda a, b: (a, (b[0].abs() * 900 + 1).long().expand_as(a)),
+    "broadcast": lambda a, b: (a, b[:3, None]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_products_and_quotients(form, dtype):
+    def step(count, x):
+        return count + 1, {name: operator(*FORMS[form](*x)) for name, operator in OPERATORS.items()}
+
+    arguments = step, torch.zeros(()), (100 * torch.randn(200, 37).to(dtype), torch.randn(200, 37).to(dtype))
+    torch.testing.assert_close(native(*arguments), python_loop(*arguments), rtol=0, atol=0, equal_nan=True)
