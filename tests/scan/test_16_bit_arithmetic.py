@@ -1,4 +1,4 @@
-"""Where torch rounds a 16-bit product or quotient depends on the form of its operands. The bits must be the loop's."""
+"""Where torch rounds a 16-bit product, quotient or number depends on the operator and the form of its operands."""
 
 from functools import partial
 
@@ -38,3 +38,23 @@ def test_products_and_quotients(form, dtype):
 
     arguments = step, torch.zeros(()), (100 * torch.randn(200, 37).to(dtype), torch.randn(200, 37).to(dtype))
     torch.testing.assert_close(native(*arguments), python_loop(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 1.01 ** (100 * x),
+        lambda x: (15 * x) ** 3.3,
+        lambda x: torch.xlogy(100 * x, 1.003),
+        lambda x: torch.xlogy(1.003, x),
+        lambda x: (0.49 + x / 50).logit(),
+    ],
+)
+def test_roundings_that_a_function_magnifies(function, dtype):
+    # The first steps hide the difference from the check against torch.
+    xs = torch.cat([torch.zeros(8, 37), torch.rand(200, 37)]).to(dtype)
+    arguments = lambda count, x: (count + 1, function(x)), torch.zeros(()), xs
+    torch.testing.assert_close(
+        native(*arguments), python_loop(*arguments), rtol=torch.finfo(dtype).eps, atol=1e-7
+    )

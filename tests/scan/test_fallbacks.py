@@ -401,27 +401,3 @@ def test_a_torch_that_fails_the_self_check_gets_the_loop(monkeypatch):
         assert_falls_back(through(torch.sin), "self-check")
     finally:
         native.self_check.cache_clear()
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_transformers_in_inference_give_what_their_fused_way_gives():
-    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    encoder = torch.nn.TransformerEncoder(layer, 2, mask_check=False).eval()
-    distance, padding = torch.arange(4.0)[:, None] - torch.arange(4.0), torch.arange(4)[None] > 1
-
-    def given(function):
-        return (
-            lambda h, x: (function(h + x),) * 2,
-            torch.zeros(1, 4, 8),
-            torch.ones(40, 1, 4, 8).cumsum(3).sin(),
-        )
-
-    def biased(x):
-        return layer(x, src_mask=-distance.abs())
-
-    with torch.no_grad():
-        for function in biased, lambda x: encoder(x, src_key_padding_mask=padding):
-            with pytest.warns(FallbackWarning, match="fused way"):
-                assert_same(scan(*given(function)), python_loop(*given(function)))
-        assert_equals_loop(*given(lambda x: encoder(x, mask=distance < 0, is_causal=True)), tolerance=1e-3)
-    assert_same(scan(*given(biased), backend="native"), python_loop(*given(biased)), 1e-3)

@@ -117,17 +117,17 @@ def test_the_gradient_of_a_quantile_at_ties(median):
     assert_same(gradients(actual, [xs]), gradients(python_loop(step, init, xs), [xs]))
 
 
-def test_steps_that_met_ties_as_they_were_recorded_are_taken_back():
+def test_steps_that_meet_ties_as_they_are_recorded_happen_once():
     def make():
-        norm, xs = torch.nn.BatchNorm1d(4), torch.randn(60, 2, 4)
+        norm, counter, xs = torch.nn.LazyBatchNorm1d(), iter(range(60)), torch.randn(60, 2, 4)
         xs[:2] = torch.tensor([1.0, 1, 0, 1])
 
         def step(h, x):
-            return h + x.quantile(0.5, 1)[:, None] + F.dropout(norm(x)), h
+            return h + x.quantile(0.5, 1)[:, None] + F.dropout(norm(x)), h * next(counter)
 
         return Model(step, torch.zeros(2, 4), xs.requires_grad_(), (norm,))
 
-    with pytest.warns(FallbackWarning, match="quantile meets equal values"):
+    with pytest.warns(FallbackWarning, match="changes `counter`"):
         assert_leaves_the_same(make, run=scan)
 
 

@@ -37,7 +37,7 @@ class Fault(Declined):
 
 
 class Astray(Declined):
-    """A step did otherwise for being recorded, so the plain loop cannot go on from it, and must start again."""
+    """A step did otherwise for being recorded, so the plain loop starts again if the steps can be taken back."""
 
 
 class Defect(Declined):

@@ -30,6 +30,10 @@ _ALWAYS_RECORDED = 4096
 # The same, for a step that the engine never makes faster. Such a step is slow, and hides the time of a recording.
 _SLOW_STEP_RECORDED = 256
 
+_STAYS_ASTRAY = (
+    "An early step went the other way and cannot be taken back, so the results differ from the loop's"
+)
+
 # By step and shapes: the length below which recording it was found not to pay.
 _break_evens: Cache[float] = Cache(256)
 
@@ -82,10 +86,13 @@ class Attempt:
         except Declined as error:
             if isinstance(error, Defect) and os.environ.get("BLOCKSPARSE_STRICT"):
                 raise
-            if isinstance(error, Astray) and backend == "auto":
-                self._refuse(is_fault=False)
-                loop = PlainLoop(loop.problem)
-            cause, is_fault = str(error), isinstance(error, Fault)
+            cause, is_fault, is_astray = str(error), isinstance(error, Fault), isinstance(error, Astray)
+        if is_astray and backend == "auto" and self._probe is not None:
+            if not self._probe.can_undo():
+                fall_back("scan", f"{cause}. {_STAYS_ASTRAY}", backend)
+                return run_loop(loop)
+            self._probe.undo()
+            loop = PlainLoop(loop.problem)
         # After a fault, the plain loop raises torch's own error at that step, or takes the other branch.
         result = run_loop(loop) if is_fault and backend == "auto" else None
         if backend != "auto":

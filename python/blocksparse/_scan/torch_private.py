@@ -55,7 +55,12 @@ _KERNEL_FLAGS = [
         "math_sdp_allow_fp16_bf16_reduction",
     )
 ]
-_FUSING = torch.nn.TransformerEncoder.forward.__code__, torch.nn.TransformerEncoderLayer.forward.__code__
+# With the variable in which each notes why it does not fuse.
+_FUSING = {
+    torch.nn.TransformerEncoder.forward.__code__: "why_not_sparsity_fast_path",
+    torch.nn.TransformerEncoderLayer.forward.__code__: "why_not_sparsity_fast_path",
+    torch.nn.MultiheadAttention.forward.__code__: "why_not_fast_path",
+}
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _has_storage, _is_functional = torch._C._has_storage, torch._is_functional_tensor
@@ -464,8 +469,8 @@ def kept_from_fusing() -> Iterator[tuple[torch.nn.Module, Tensor | None]]:
             needs_grad = torch.is_grad_enabled() and any(
                 x.requires_grad for x in found.get("tensor_args", ())
             )
-            if "has_torch_function" in found.get("why_not_sparsity_fast_path", "") and not needs_grad:
-                yield found["self"], found["src_key_padding_mask"]
+            if "has_torch_function" in found.get(_FUSING[frame.f_code], "") and not needs_grad:
+                yield found["self"], found.get("src_key_padding_mask")
 
 
 def compiles_rnns() -> bool:

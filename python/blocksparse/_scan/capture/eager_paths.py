@@ -27,20 +27,40 @@ def _ties(*args: Any, **kwargs: Any) -> str | None:
     )
 
 
-def _unfused_masks(*_: Any, **kwargs: Any) -> str | None:
-    """In inference, torch's fused encoder zeroes the padding, and its fused layer reads any mask as booleans."""
-    masks = [each for name in ("attn_mask", "key_padding_mask") if (each := kwargs.get(name)) is not None]
-    for module, padding in private.kept_from_fusing() if masks else ():
+def _masks_read_differently(
+    queries: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> bool:
+    """The fused way reads masks as booleans, ignores the hint, and gives NaN for a query that sees nothing."""
+    if any(((each != 0) & (each != -torch.inf)).any() for each in (mask, padding) if each is not None):
+        return True
+    length, batch = queries.shape[:2]
+    is_hidden = queries.new_zeros(length, length, dtype=torch.bool) if mask is None else mask != 0
+    if is_causal and (is_hidden != torch.ones_like(is_hidden).triu(1)).any():
+        return True
+    if padding is not None:
+        by_row = is_hidden.unflatten(0, (batch, -1)) if is_hidden.ndim == 3 else is_hidden
+        is_hidden = by_row | (padding != 0)[:, None, None]
+    return bool(is_hidden.all(-1).any())
+
+
+def _unfused_masks(queries: Tensor, *_: Any, **kwargs: Any) -> str | None:
+    """In inference, torch's fused encoder also zeroes the padding."""
+    masks = kwargs.get("attn_mask"), kwargs.get("key_padding_mask")
+    for module, padding in private.kept_from_fusing() if any(each is not None for each in masks) else ():
         if isinstance(module, torch.nn.TransformerEncoder):
             differs = padding is not None
         else:
-            differs = any(((each != 0) & (each != -torch.inf)).any() for each in masks)
+            differs = _masks_read_differently(queries, *masks, kwargs.get("is_causal", False))
         if differs:
             return f"{type(module).__name__} has a fused way for inference, which reads this mask differently"
     return None
 
 
-CHECKS: dict[Any, Callable[..., str | None]] = {
-    **dict.fromkeys((torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), _ties),
-    torch.nn.functional.multi_head_attention_forward: _unfused_masks,
-}
+Checks = dict[Any, Callable[..., str | None]]
+
+# These choose their way inside the call, so it can still be made unrecorded.
+CHOOSING: Checks = dict.fromkeys(
+    (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), _ties
+)
+# When one of these is called, its caller has already chosen.
+CHOSEN: Checks = {torch.nn.functional.multi_head_attention_forward: _unfused_masks}

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..._native.scan import Sieve
 from .. import torch_private as private
 from .constructors import CONSTRUCTORS, construct
-from .eager_paths import CHECKS
+from .eager_paths import CHOOSING, CHOSEN
 from .effects import StepRecorder
 from .lstm import is_short_lstm, lstm_by_cells
 from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor, selects_at_tensor
@@ -70,7 +70,8 @@ _OTHERS = {
     *CHANGES,
     *CONSTRUCTORS,
     *_NARROWS,
-    *CHECKS,
+    *CHOOSING,
+    *CHOSEN,
     *_SELECTS,
     Tensor.__getitem__,
     Tensor.storage_offset,
@@ -166,7 +167,11 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
                 recorder.on_hidden_read("a tensor made from a list of tensors")
-        elif func in CHECKS and (cause := CHECKS[func](*args, **kwargs)) is not None:
+        elif func in CHOOSING and (cause := CHOOSING[func](*args, **kwargs)) is not None:
+            recorder.object_to(cause)
+            with private.outside_tracing():
+                return func(*args, **kwargs)
+        elif func in CHOSEN and (cause := CHOSEN[func](*args, **kwargs)) is not None:
             recorder.go_astray(cause)
         elif func in _SPLITS and any(isinstance(each, Tensor) for each in [*args[1:], *kwargs.values()]):
             recorder.on_hidden_read("tensor_split")

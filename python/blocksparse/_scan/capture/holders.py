@@ -200,6 +200,12 @@ class Holder(NamedTuple):
         return origin
 
 
+def can_refill(holder: Holder) -> bool:
+    """Of a large buffer only a checksum is kept."""
+    is_summed = holder.access is BUFFER and not isinstance(holder.contents[0], bytes)
+    return holder.access.refill is not None and not is_summed
+
+
 def name_of(origin: Any) -> str:
     if isinstance(origin, str):
         return origin

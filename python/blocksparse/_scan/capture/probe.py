@@ -132,9 +132,9 @@ class Probe:
     def next_step(self) -> Recording:
         loop = self.loop
         recording = self.watch(loop.problem.step, (loop.carry, loop.peel_slice(), loop.problem.args))
+        loop.accept(recording.new_carry, recording.y)
         if recording.recorder.why_astray is not None:
             raise Astray(recording.recorder.why_astray)
-        loop.accept(recording.new_carry, recording.y)
         return recording
 
     def _rehearse(self, like: Recording, needs_grad: list[bool]) -> Recording:
@@ -275,11 +275,20 @@ class Probe:
             cause = describe(changes.others) if changes.others else "the step assigns a tensor"
             raise Declined(f"in the backward, {cause}")
 
+    def _is_first_doubtful(self) -> bool:
+        """What changed during the first step alone may be another thread's work."""
+        return len(self._recordings) > 1 and has_other_threads()
+
+    def can_undo(self) -> bool:
+        """Whether `undo` leaves nothing of the steps that were run."""
+        changes = [each.changes for each in self._recordings]
+        return self._first_snapshot.can_restore(changes) and not (
+            self._is_first_doubtful() and changes[0].others
+        )
+
     def undo(self) -> None:
         """Take back the steps that were run, as far as can be done."""
         # The first values of a lazy module's parameters stay.
         for recording in reversed(self._recordings[bool(self._first_snapshot.made_modules()) :]):
             recording.recorder.undo()
-        # What changed during the first step alone may be another thread's work.
-        is_doubtful = len(self._recordings) > 1 and has_other_threads()
-        self._first_snapshot.restore([each.changes for each in self._recordings[is_doubtful:]])
+        self._first_snapshot.restore([each.changes for each in self._recordings[self._is_first_doubtful() :]])

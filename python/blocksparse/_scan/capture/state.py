@@ -24,6 +24,7 @@ from .holders import (
     MISSING,
     OPAQUE,
     Holder,
+    can_refill,
     instance_dict,
     name_of,
 )
@@ -242,6 +243,12 @@ class Snapshot:
             for each in attributes
             if private.is_lazy(each.contents) and not private.is_lazy(each.owner)
         }
+
+    def can_restore(self, changes: Sequence[Changes]) -> bool:
+        others = [other for each in changes for other in each.others]
+        return not self.made_modules() and all(
+            key is not MISSING or can_refill(holder) for holder, key in others
+        )
 
     def restore(self, changes: Sequence[Changes]) -> None:
         """Put back what these changed. An iterator cannot be, and a lazy module has become another class for good."""

@@ -30,6 +30,10 @@ def narrowed(value: Value, dtype: torch.dtype) -> Value:
     """A result of the right kind, rounded or wrapped as a tensor of `dtype` would hold it."""
     if dtype == torch.bool:
         return value.ne(0)
+    if dtype in _ROUNDINGS and value.number is not None:
+        return value.constant(
+            torch.tensor(value.number, device="cpu", dtype=torch.float32).to(dtype).item(), value.shape
+        )
     if dtype in _ROUNDINGS and value.graph.nodes[value.node].only_op() != Op.map(_ROUNDINGS[dtype]):
         return value.map(_ROUNDINGS[dtype])
     if dtype == torch.uint8:

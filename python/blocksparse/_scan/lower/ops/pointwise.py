@@ -195,7 +195,7 @@ def nan_to_num(
 
 def logit(x: Value, eps: Value | None = None) -> Value:
     x = x if eps is None else where(x < eps, eps, x.map("min", _narrowed_like(1 - eps, x)))
-    return log(x / (1 - x))
+    return log(_narrowed_like(x / _narrowed_like(1 - x, x), x))
 
 
 def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
@@ -264,7 +264,7 @@ pointwise("sub", lambda a, b, alpha=1: a - b * alpha, rounds_numbers=True)
 pointwise("rsub", lambda a, b, alpha=1: b - a * alpha, rounds_numbers=True)
 pointwise("fmod", _same("fmod"), rounds_numbers=True)
 pointwise("remainder", remainder, rounds_numbers=True)
-pointwise("pow", power, literal_floats=True)
+pointwise("pow", power, rounds_numbers=True, literal_floats=True)
 pointwise("reciprocal", lambda x: 1 / x)
 pointwise("rsqrt", lambda x: 1 / sqrt(x))
 pointwise("addcmul", lambda x, a, b, value=1: x + a * value * b)
@@ -290,7 +290,7 @@ pointwise("tan", lambda x: x.map("sin") / x.map("cos"))
 pointwise("atanh", lambda x: (0.5 * (2 * abs(x) / (1 - abs(x))).map("log1p")).map("copysign", x))
 pointwise("hypot", hypot)
 pointwise("logaddexp", logaddexp)
-pointwise("xlogy", lambda x, y: where(x.eq(0) * y.eq(y), 0, x * log(y)))
+pointwise("xlogy", lambda x, y: where(x.eq(0) * y.eq(y), 0, x * log(y)), rounds_numbers=True)
 pointwise("logit", logit, rounds_numbers=True)
 pointwise("logit_backward", logit_backward, rounds_numbers=True)
 
