@@ -49,6 +49,7 @@ def test_products_and_quotients(form, dtype):
         lambda x: torch.xlogy(100 * x, 1.003),
         lambda x: torch.xlogy(1.003, x),
         lambda x: (0.49 + x / 50).logit(),
+        lambda x: (0.49 + x / 50).logit(1e-3),
     ],
 )
 def test_roundings_that_a_function_magnifies(function, dtype):

@@ -194,8 +194,8 @@ def nan_to_num(
 
 
 def logit(x: Value, eps: Value | None = None) -> Value:
-    x = x if eps is None else where(x < eps, eps, x.map("min", _narrowed_like(1 - eps, x)))
-    return log(_narrowed_like(x / _narrowed_like(1 - x, x), x))
+    held = x if eps is None else where(x < eps, eps, x.map("min", _narrowed_like(1 - eps, x)))
+    return log(_narrowed_like(held / _narrowed_like(1 - held, x), x))
 
 
 def logit_backward(grad: Value, x: Value, eps: Value | None = None) -> Value:
