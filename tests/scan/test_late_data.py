@@ -117,17 +117,24 @@ def test_the_gradient_of_a_quantile_at_ties(median):
     assert_same(gradients(actual, [xs]), gradients(python_loop(step, init, xs), [xs]))
 
 
-def test_steps_that_meet_ties_as_they_are_recorded_happen_once():
+@pytest.mark.parametrize(
+    ("make_norm", "counts", "cause"),
+    [
+        (lambda: torch.nn.BatchNorm1d(4), False, "quantile meets equal values"),
+        (torch.nn.LazyBatchNorm1d, True, "changes `counter`"),
+    ],
+)
+def test_steps_that_meet_ties_as_they_are_recorded_happen_once(make_norm, counts, cause):
     def make():
-        norm, counter, xs = torch.nn.LazyBatchNorm1d(), iter(range(60)), torch.randn(60, 2, 4)
+        norm, counter, xs = make_norm(), iter(range(60)), torch.randn(60, 2, 4)
         xs[:2] = torch.tensor([1.0, 1, 0, 1])
 
         def step(h, x):
-            return h + x.quantile(0.5, 1)[:, None] + F.dropout(norm(x)), h * next(counter)
+            return h + x.quantile(0.5, 1)[:, None] + F.dropout(norm(x)), h * next(counter) if counts else h
 
         return Model(step, torch.zeros(2, 4), xs.requires_grad_(), (norm,))
 
-    with pytest.warns(FallbackWarning, match="changes `counter`"):
+    with pytest.warns(FallbackWarning, match=cause):
         assert_leaves_the_same(make, run=scan)
 
 

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use blocksparse_simd::{Real, memory};
 use bytemuck::cast_slice_mut;
 
+use super::convert::Convert;
 use super::matrix_exp::{WORK_MATRICES, matrix_exp};
 use super::memory::Span;
 use super::scalar::BAD_INDEX;
@@ -28,11 +29,6 @@ pub struct Matrices {
     core: Vec<Axis>,
 }
 
-#[inline(always)]
-fn convert<From: Real, To: Real>(value: From) -> To {
-    To::from_f64(value.as_f64())
-}
-
 /// Where the elements of one matrix of the batch are.
 #[derive(Clone, Copy)]
 struct Layout {
@@ -48,18 +44,18 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn load<T: Real, D: Real>(self, source: &[T], dense: &mut [D], [rows, columns]: [usize; 2]) {
+    fn load<T: Convert<D>, D>(self, source: &[T], dense: &mut [D], [rows, columns]: [usize; 2]) {
         for row in 0..rows {
             (0..columns)
-                .for_each(|column| dense[row * columns + column] = convert(source[self.at(row, column)]));
+                .for_each(|column| dense[row * columns + column] = source[self.at(row, column)].convert());
         }
     }
 
     #[inline(always)]
-    fn store<T: Real, D: Real>(self, dense: &[D], target: &mut [T], [rows, columns]: [usize; 2]) {
+    fn store<T, D: Convert<T>>(self, dense: &[D], target: &mut [T], [rows, columns]: [usize; 2]) {
         for row in 0..rows {
             (0..columns)
-                .for_each(|column| target[self.at(row, column)] = convert(dense[row * columns + column]));
+                .for_each(|column| target[self.at(row, column)] = dense[row * columns + column].convert());
         }
     }
 }
@@ -128,7 +124,11 @@ impl Matrices {
         }
     }
 
-    fn run_as<T: Real>(&self, memory: &mut Memory, slot: usize) -> Result<()> {
+    fn run_as<T>(&self, memory: &mut Memory, slot: usize) -> Result<()>
+    where
+        T: Real + Convert<T> + Convert<f64>,
+        f64: Convert<T>,
+    {
         let (target, readable, scratch) = memory.split::<T>(&self.spans[0], slot);
         let (n, last) = (self.core[0].extent, self.spans.len() - 1);
         let len = if self.op == Op::MatrixExp { WORK_MATRICES * n * n } else { n * n + n * MOST_SIDES };
@@ -174,7 +174,7 @@ impl Matrices {
 
     /// `N` is the number of rows, or 0 if it is not known: the loops of a tiny matrix must be unrolled to be quick.
     /// The sources are the matrix, the pivots and the right-hand sides, of which it takes `W` at a time.
-    fn run_one<T: Real, const N: usize, const W: usize>(
+    fn run_one<T: Real + Convert<T>, const N: usize, const W: usize>(
         &self,
         target: &mut [T],
         sources: [&[T]; 3],
