@@ -75,6 +75,41 @@ def test_a_factor_that_failed_and_is_discarded_leaves_no_nan(backend, size, uppe
     assert_equals_loop(step, init, xs.requires_grad_(), backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "too_large"),
+    [
+        (torch.half, [65504.0, -torch.inf, torch.nan], 7e4),
+        (torch.half, [-65504], -65505),
+        (torch.int8, [-128, 127], 128),
+        (torch.int32, [-2e9], 3e9),
+    ],
+)
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda blank, value: blank.masked_fill(torch.arange(3) == 1, value),
+        lambda blank, value: blank.index_fill(0, torch.tensor([1]), value),
+    ],
+)
+def test_filling_with_a_tensor_that_does_not_fit_is_torchs_error(fill, dtype, fitting, too_large):
+    def step(count, value):
+        return count + 1, fill(torch.zeros(3, dtype=dtype), value)
+
+    values = torch.tensor([0] * 200 + fitting + [too_large])
+    assert_equals_loop(step, torch.zeros(()), values[:-1])
+    with pytest.raises(RuntimeError, match="without overflow"):
+        native(step, torch.zeros(()), values)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_a_saturated_16_bit_glu_passes_nothing_to_its_gate(dtype, dim):
+    tame = torch.zeros(2, 2, dtype=dtype)
+    step, init, xs = after_tame_steps(lambda x: F.glu(x, dim), tame, tame + 9)
+    found = [gradients(run(step, init, xs.requires_grad_()), [xs]) for run in (native, python_loop)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_the_inverse_from_a_singular_factor_is_torchs_error():
     given = after_tame_steps(torch.cholesky_inverse, torch.eye(2), torch.tensor([[0.0, 0], [0, 1]]))
     with pytest.raises(torch.linalg.LinAlgError):
@@ -105,6 +140,8 @@ def test_interpolation_reads_where_torch_does(dtype, shape, options):
         lambda x: x.nanquantile(0.5, 1),
         lambda x: torch.quantile(x=x, q=0.5, dim=1),
         torch.vmap(lambda row: row.quantile(0.5)),
+        lambda x: torch.ops.aten.quantile(x, 0.5),
+        lambda x: torch.ops.aten.nanquantile.scalar(self=x, q=0.5, dim=1),
     ],
 )
 def test_the_gradient_of_a_quantile_at_ties(median):

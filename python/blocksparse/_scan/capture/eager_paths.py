@@ -14,7 +14,7 @@ from .. import torch_private as private
 
 def _ties(*args: Any, **kwargs: Any) -> str | None:
     """They decide where the gradient of a quantile goes."""
-    given = args[0] if args else next(kwargs[name] for name in ("input", "x", "a") if name in kwargs)
+    given = args[0] if args else next(kwargs[name] for name in ("input", "x", "a", "self") if name in kwargs)
     dim, values = args[2] if len(args) > 2 else kwargs.get("dim"), private.unbatched(given)
     if not (values.requires_grad and torch.is_grad_enabled() and values.ndim):
         return None
@@ -58,9 +58,14 @@ def _unfused_masks(queries: Tensor, *_: Any, **kwargs: Any) -> str | None:
 
 Checks = dict[Any, Callable[..., str | None]]
 
+
+def _spellings(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name)
+    overloads = [getattr(packet, each) for each in packet.overloads()]
+    return [getattr(torch, name), getattr(Tensor, name), packet, *overloads]
+
+
 # These choose their way inside the call, so it can still be made unrecorded.
-CHOOSING: Checks = dict.fromkeys(
-    (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile), _ties
-)
+CHOOSING: Checks = dict.fromkeys([*_spellings("quantile"), *_spellings("nanquantile")], _ties)
 # When one of these is called, its caller has already chosen.
 CHOSEN: Checks = {torch.nn.functional.multi_head_attention_forward: _unfused_masks}

@@ -4,17 +4,36 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..capture.operators import aten
 from ..capture.trace import OperatorCall, decode
 from ..errors import Declined
 from .contents import Complex
 from .dtypes import common_dtype, convert
-from .value import Value
+from .value import Value, where
 
 
 def require(holds: Value) -> None:
     graph = holds.graph
     graph.failures.append(holds.eq(0).to(graph.truth_kind).as_node())
+
+
+def _range(dtype: torch.dtype) -> tuple[int, int]:
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return int(limits.min), int(limits.max)
+
+
+def require_fit(value: Value | float, dtype: torch.dtype) -> None:
+    """For a 0-d tensor that torch reads as a number of `dtype`. It raises an error where a cast would overflow."""
+    if not isinstance(value, Value) or value.dtype is None or torch.bool in (value.dtype, dtype):
+        return
+    (low, high), (least, most) = _range(dtype), _range(value.dtype)
+    if low <= least and most <= high:
+        return
+    if value.kind != "i64" and dtype.is_floating_point:
+        value = where(abs(value) < math.inf, value, 0)
+    require((value >= max(low, least)) * (value <= min(high, most)))
 
 
 def _throughout(holds: Value) -> Value:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..dtypes import common_dtype, convert, narrowed
+from ..guards import require, require_fit
 from ..table import Context, Group, as_value
 from ..value import Value, where
 
@@ -78,7 +79,7 @@ def signbit(context: Context, x: Value) -> Value:
 
 @entry("_assert_async")
 def assert_true(context: Context, x: Value, *_: str) -> None:
-    context.graph.failures.append(x.eq(0).to(context.graph.truth_kind).as_node())
+    require(x)
 
 
 @entry("where", may_decline=False)
@@ -88,4 +89,5 @@ def select(context: Context, condition: Value, then: Value, otherwise: Value) ->
 
 @entry("masked_fill")
 def masked_fill(context: Context, x: Value, mask: Value, value: Value | float) -> Value:
+    require_fit(value, context.dtype)
     return where(mask, context.typed(value).to(x.kind), x)

@@ -8,6 +8,7 @@ import torch
 from ...errors import Declined
 from ..assemble import along, put, take
 from ..dtypes import common_dtype
+from ..guards import require_fit
 from ..table import Context, Group, as_value
 from ..value import Value, broadcast_shape, where
 from .structure import window_index, wrapped_index, zeros
@@ -113,6 +114,7 @@ def index_copy(context: Context, x: Value, dim: int, index: Value, source: Value
 
 @entry("index_fill")
 def index_fill(context: Context, x: Value, dim: int, index: Value, value: Value | float) -> Value:
+    require_fit(value, context.dtype)
     rows = _at_least_1d(x)
     return _scatter(
         context, x, dim, along(wrapped_index(index, rows.shape[dim]), rows, dim), value, add=False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import Declined
+from ..assemble import concatenate
 from ..dtypes import kind_of, narrowed
 from ..table import Context, Group
 from ..value import Value, where
@@ -321,6 +322,14 @@ pointwise("gelu", gelu)
 pointwise("gelu_backward", gelu_backward)
 pointwise("mish", lambda x: x * exp(x).map("log1p").map("tanh"))
 pointwise("mish_backward", mish_backward)
+
+
+@_GROUP("glu_backward")
+def glu_backward(context: Context, grad: Value, x: Value, dim: int) -> Value:
+    """Unlike torch's definition, its kernel rounds the gate, so a saturated one passes nothing back."""
+    half = grad.shape[dim]
+    gate = narrowed(sigmoid(x.narrow(dim, half, half)), context.dtype)
+    return concatenate([gate * grad, (1 - gate) * gate * x.narrow(dim, 0, half) * grad], dim)
 
 
 @_GROUP("log_sigmoid_forward")
