@@ -14,7 +14,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from blocksparse import FallbackWarning, Loop, UnsupportedError, scan
@@ -174,22 +173,6 @@ def test_torch_func(transform):
     xs = inputs().detach()
     with pytest.warns(FallbackWarning, match="torch.func"):
         assert_same(transform(Model(checkpoint=4), xs), transform(Model(python_loop), xs))
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_activation_checkpointing(use_reentrant):
-    xs, found = inputs(), []
-    for model in (Model(backend="native"), Model(python_loop)):
-        checkpoint(model, xs, use_reentrant=use_reentrant)[1].square().sum().backward()
-        found.append([xs.grad, model.layer.weight.grad])
-        xs.grad = None
-    assert_same(*found)
-
-
-def test_a_scan_that_activation_checkpointing_reruns_inside_autograd_grad():
-    xs = inputs()
-    actual = checkpoint(Model(backend="native"), xs, use_reentrant=False)
-    assert_same(gradients(actual, [xs]), gradients(Model(python_loop)(xs), [xs]))
 
 
 def test_a_scan_inside_a_step():

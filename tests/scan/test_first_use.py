@@ -8,6 +8,7 @@ import pytest
 SCRIPT = """
 import torch, blocksparse
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 class Step(torch.nn.Module):
     def forward(self, h, x):
@@ -34,6 +35,7 @@ torch.testing.assert_close(outcome({run}), outcome(loop))
         ("x * torch.multinomial(x, 1)", "module"),
         ("x[:, (x[0, 0] * 4).long()]", "module"),
         ("(x * 1j + x).exp().real", "module"),
+        ("x.sin()", "lambda *given: checkpoint(module, *given, use_reentrant=False)"),
         ("F.avg_pool1d(x, 3, 1, 1)", "torch.compile(module, backend='aot_eager', fullgraph=True)"),
     ],
 )

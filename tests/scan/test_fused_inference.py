@@ -1,10 +1,13 @@
 """torch's transformer modules have a fused way for inference, which they do not take while a step is recorded."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
 
 from blocksparse import FallbackWarning, scan
+from blocksparse.nn import Scan
 
 from .compare import assert_equals_loop, assert_same, native, python_loop
 
@@ -25,7 +28,25 @@ def biased(x):
     return LAYER(x, src_mask=-DISTANCE.abs())
 
 
+def altered(**parts):
+    layer = deepcopy(LAYER)
+    for name, part in parts.items():
+        setattr(layer, name, part)
+    return layer
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 DIFFERENT = {
+    "a hint with no mask": lambda x: LAYER(x, is_causal=True),
+    "dropout in training": altered(dropout1=nn.Dropout(0.5)),
+    "another activation": altered(activation=nn.functional.silu),
+    "an approximate GELU": nn.TransformerEncoderLayer(8, 2, 16, 0, nn.GELU("tanh"), batch_first=True).eval(),
+    "a wrapped weight": altered(linear1=Doubled(8, 16)),
+    "attention of its own": altered(_sa_block=lambda x, *_, **__: x),
     "a bias": biased,
     "padding in the encoder": lambda x: ENCODER(x, src_key_padding_mask=RIGHT_PADDING),
     "a false hint": lambda x: LAYER(x, src_mask=WINDOW, is_causal=True),
@@ -35,6 +56,8 @@ DIFFERENT = {
 }
 
 ALIKE = {
+    "no dropout": altered(dropout1=nn.Identity()),
+    "GELU": nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True).eval(),
     "a true hint": lambda x: ENCODER(x, mask=CAUSAL, is_causal=True),
     "a window": lambda x: LAYER(x, src_mask=WINDOW),
     "a mask for each head": lambda x: attention(
@@ -53,14 +76,14 @@ def given(function):
 
 @pytest.mark.parametrize("name", DIFFERENT)
 @torch.no_grad()
-def test_a_mask_that_it_reads_differently_gives_the_loop(name):
+def test_what_it_reads_differently_gives_the_loop(name):
     with pytest.warns(FallbackWarning, match="fused way"):
         assert_same(scan(*given(DIFFERENT[name])), python_loop(*given(DIFFERENT[name])))
 
 
 @pytest.mark.parametrize("name", ALIKE)
 @torch.no_grad()
-def test_other_masks_run_natively(name):
+def test_other_calls_run_natively(name):
     assert_equals_loop(*given(ALIKE[name]), tolerance=1e-3)
 
 
@@ -88,3 +111,43 @@ def test_a_step_that_cannot_be_taken_back_is_not_repeated_and_is_warned_of():
         with pytest.warns(FallbackWarning, match="cannot be taken back, so the results differ"):
             scan(*given(function))
     assert next(counter, None) is None and calls == 40
+
+
+@pytest.mark.parametrize("effect", ["data", "numpy", "backward"])
+def test_an_effect_that_is_not_recorded_does_not_happen_twice(effect):
+    total = torch.zeros((), requires_grad=effect == "backward")
+
+    def function(x):
+        if effect == "data":
+            total.data = total.data + 1
+        elif effect == "numpy":
+            total.numpy()[...] += 1
+        else:
+            total.clone().backward()
+        return torch.no_grad()(biased)(x)
+
+    with pytest.warns(FallbackWarning, match="cannot be taken back"):
+        scan(*given(function))
+    assert (total.grad if effect == "backward" else total) == 40
+
+
+def test_checkpoints_in_the_plain_loop_are_warned_of():
+    with pytest.warns(FallbackWarning, match="results differ .* fused way"):
+        scan(*given(torch.no_grad()(biased)), backend="torch", checkpoint=8)
+
+
+@torch.no_grad()
+def test_a_module_sees_the_fused_way_being_turned_on():
+    class Step(nn.Module):
+        def forward(self, h, x):
+            return (biased(h + x),) * 2
+
+    step, (_, init, xs) = Step(), given(biased)
+    module = Scan(step)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        assert_same(module(init, xs), python_loop(step, init, xs), 1e-3)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    with pytest.warns(FallbackWarning, match="fused way"):
+        assert_same(module(init, xs), python_loop(step, init, xs))

@@ -1,6 +1,6 @@
-"""A first step that is taken apart from the others, because it may change what the carry is.
+"""A first step that is taken apart from the others. What is left is an ordinary scan.
 
-That is so where a leaf of `init` is not made yet, and under autocast. What is left is an ordinary scan.
+It may change what the carry is where a leaf of `init` is not made yet, and under autocast.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from . import vmap
 from .backends.loop import run_loop
 from .backends.operator import run_as_operator
 from .backends.traced import run_traced
-from .capture.recorder import this_thread
+from .capture.functions import this_thread
 from .first_step import FirstStep, may_change
 from .outside_state import taken_back, warning_of_row_state
 from .plain import PlainLoop, without_steps
@@ -68,14 +68,16 @@ def solve(
 def _solve(
     problem: Problem, backend: str, recordings: Recordings | None = None, is_batching_settled: bool = False
 ) -> tuple[Any, Any]:
-    # A scan inside another's step is unrolled into that recording.
-    tries_engine = (
-        backend not in ("torch", "traced")
-        and (backend != "auto" or why_not_tried(problem, recordings is not None) is None)
-        and not this_thread.recordings
+    tries_engine = backend not in ("torch", "traced") and (
+        backend != "auto" or why_not_tried(problem, recordings is not None) is None
     )
+    if tries_engine and this_thread.watchers:
+        this_thread.watchers[-1].on_unrolled_scan()
+        tries_engine = False
     batching = private.vmap_level() if tries_engine else None
-    if (not problem.is_settled and may_change(problem.user_step.carry)) or (
+    # A first step may fill a cache. It must save the same tensors when activation checkpointing runs it again.
+    is_first_apart = may_change(problem.user_step.carry) or (tries_engine and private.is_saving_hooked())
+    if (not problem.is_settled and is_first_apart) or (
         batching and not is_batching_settled and vmap.is_partly_batched(problem, batching[0])
     ):
         first = FirstStep(problem)

@@ -339,8 +339,13 @@ def global_module_hooks() -> dict[str, dict[int, Any]]:
     return _GLOBAL_HOOKS
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def saved_tensor_hooks() -> object:
+    """The pair that is in force, or `None`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_saving_hooked() -> bool:
+    return torch.is_grad_enabled() and saved_tensor_hooks() is not None
 
 
 def in_backward() -> bool:

@@ -4,6 +4,7 @@ Autograd's saved tensors are dropped after each segment and remade in backward. 
 segment's operators, not by calling the step again, which may have changed since.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._backend import FallbackWarning, user_frame
 from .. import torch_private as private
-from ..capture.functions import FunctionWatcher
+from ..capture.functions import FunctionWatcher, this_thread
 from ..capture.operators import facts_of
-from ..capture.recorder import Recorder, this_thread
+from ..capture.recorder import Recorder
 from ..capture.replay import replay
 from ..capture.trace import OperatorCall, Slot, as_results
 from ..plain import PlainLoop
@@ -100,7 +102,7 @@ def run_loop(loop: PlainLoop) -> tuple[Leaves, Leaves]:
     if (
         every is None
         or not torch.is_grad_enabled()
-        or this_thread.recordings
+        or this_thread.watchers
         or private.in_functorch_transform()
     ):
         return loop.finish()
@@ -111,4 +113,10 @@ def run_loop(loop: PlainLoop) -> tuple[Leaves, Leaves]:
         with saving, segment, FunctionWatcher(segment, {}):
             loop.advance(islice(slices, min(every, loop.problem.length)))
         segment.close()
+        if segment.why_astray is not None:
+            warnings.warn(
+                f"checkpoint= records the step, so the results differ from the loop's: {segment.why_astray}",
+                FallbackWarning,
+                stacklevel=user_frame()[1],
+            )
     return loop.finish()

@@ -1,5 +1,6 @@
 """Notices what a step does behind the dispatcher's back, which a replay of its operators would miss."""
 
+import threading
 from collections.abc import Mapping
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any, Self
@@ -11,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from ..._native.scan import Sieve
 from .. import torch_private as private
 from .constructors import CONSTRUCTORS, construct
-from .eager_paths import CHOOSING, CHOSEN
+from .eager_paths import CHOOSING, CHOSEN, without_hint
 from .effects import StepRecorder
 from .lstm import is_short_lstm, lstm_by_cells
 from .picks import CHANGES, Picks, index_parts, is_pick, narrows_at_tensor, selects_at_tensor
-from .recorder import Recorder, this_thread
+from .recorder import Recorder
 
 _EXPOSES = (
     "numpy",
@@ -91,8 +92,17 @@ def _lists_tensor(argument: Any) -> bool:
     )
 
 
-def _is_plain_value(value: Any) -> bool:
-    return type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value))
+def _puts_at_tensor(target: Tensor, index: Any, value: Any) -> bool:
+    is_plain = type(value) in (int, float, bool) or (isinstance(value, Tensor) and private.is_plain(value))
+    return is_pick(target, index) and is_plain
+
+
+class _Thread(threading.local):
+    # Of the recordings that are under way, the innermost last.
+    watchers: tuple["FunctionWatcher", ...] = ()
+
+
+this_thread = _Thread()
 
 
 class FunctionWatcher(Sieve, TorchFunctionMode):
@@ -110,11 +120,12 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
 
     def __enter__(self) -> Self:
         TorchFunctionMode.__enter__(self)  # type: ignore[no-untyped-call]
-        this_thread.recordings += 1
+        this_thread.watchers += (self,)
+        self._outer_hooks = private.saved_tensor_hooks()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        this_thread.recordings -= 1
+        this_thread.watchers = this_thread.watchers[:-1]
         TorchFunctionMode.__exit__(self, *error)  # type: ignore[no-untyped-call]
         if error[0] is None:
             self._picks.check_versions()
@@ -129,6 +140,7 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if func in _CAUSES:
             recorder.object_to(_CAUSES[func])
+            recorder.may_have_unseen_effects = True
         elif func in _RESHAPES:
             recorder.reshapes = True
         elif func in _GRAPH_EDITS and args:
@@ -151,11 +163,11 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
         elif func is torch.autograd.grad:
             with self._picks.differentiating():
                 return self._differentiate(args, kwargs)
-        elif func is torch.lstm and is_short_lstm(args):
+        elif func is torch.lstm and is_short_lstm(args) and not self._may_be_rerun():
             return lstm_by_cells(*args)
-        elif func is Tensor.__setitem__ and is_pick(*args[:2]) and _is_plain_value(args[2]):
+        elif func is Tensor.__setitem__ and _puts_at_tensor(*args) and not self._may_be_rerun():
             return self._picks.assign(*args)
-        elif func in CHANGES:
+        elif func in CHANGES and not self._may_be_rerun():
             return self._picks.change(func, args, kwargs)
         elif func in _NARROWS and narrows_at_tensor(*args):
             return self._picks.narrow(*args)
@@ -167,18 +179,34 @@ class FunctionWatcher(Sieve, TorchFunctionMode):
             is_tuple_index = func is Tensor.__setitem__ and isinstance(args[1], tuple)
             if any(map(_lists_tensor, [*args[1], args[2]] if is_tuple_index else [*args, *kwargs.values()])):
                 recorder.on_hidden_read("a tensor made from a list of tensors")
-        elif func in CHOOSING and (cause := CHOOSING[func](*args, **kwargs)) is not None:
+        elif func in CHOOSING and (cause := self._why_unrecorded(func, args, kwargs)) is not None:
             recorder.object_to(cause)
             with private.outside_tracing():
                 return func(*args, **kwargs)
         elif func in CHOSEN and (cause := CHOSEN[func](*args, **kwargs)) is not None:
             recorder.go_astray(cause)
+            return func(*args, **without_hint(kwargs))
         elif func in _SPLITS and any(isinstance(each, Tensor) for each in [*args[1:], *kwargs.values()]):
             recorder.on_hidden_read("tensor_split")
         elif func is torch.nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
             # It reads the least and the greatest index only to check them, as its scatter does again.
             return recorder.reading_values(func, *args, **kwargs)[0]
         return func(*args, **kwargs)
+
+    def _may_be_rerun(self) -> bool:
+        """A checkpoint inside the step reruns its part unrecorded, and expects the same tensors to be saved."""
+        return private.is_saving_hooked() and private.saved_tensor_hooks() != self._outer_hooks
+
+    def on_unrolled_scan(self) -> None:
+        """For a scan inside the step, which an engine would run if it were not recorded."""
+        self._recorder.reruns_differently |= self._may_be_rerun()
+
+    def _why_unrecorded(self, func: Any, args: Any, kwargs: Any) -> str | None:
+        if self._may_be_rerun():
+            return (
+                f"{func.__name__} saves other tensors while it is recorded, and the step has hooks for those"
+            )
+        return CHOOSING[func](*args, **kwargs)
 
     def _read(self, func: Any, args: Any) -> Any:
         """Some of torch's constructors read a number with the dispatch modes turned off."""
@@ -240,7 +268,7 @@ class StepSetting:
 
     def __enter__(self) -> None:
         self._hooks = None
-        if private.has_saved_tensor_hooks():
+        if private.saved_tensor_hooks() is not None:
             # Activation checkpointing would rerun the whole model when the step's backward is recorded.
             self._hooks = torch.autograd.graph.saved_tensors_hooks(
                 _pack, lambda packed: private.unchanged(*packed)

@@ -118,6 +118,10 @@ class Probe:
         return any(any(recording.changes) for recording in self._recordings)
 
     @property
+    def reruns_differently(self) -> bool:
+        return any(recording.recorder.reruns_differently for recording in self._recordings)
+
+    @property
     def changes_what_it_replaces(self) -> bool:
         """Whether the step writes to a tensor and then puts another in its place, which an engine cannot repeat."""
         last = self._recordings[-1]
@@ -281,6 +285,8 @@ class Probe:
 
     def can_undo(self) -> bool:
         """Whether `undo` leaves nothing of the steps that were run."""
+        if any(each.recorder.may_have_unseen_effects for each in self._recordings):
+            return False
         changes = [each.changes for each in self._recordings]
         return self._first_snapshot.can_restore(changes) and not (
             self._is_first_doubtful() and changes[0].others

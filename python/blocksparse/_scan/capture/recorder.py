@@ -1,6 +1,5 @@
 """Records the operators that reach torch's dispatcher."""
 
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from types import NoneType, SimpleNamespace
@@ -42,13 +41,6 @@ _WITH_INDEX: dict[Operator, Callable[[Any, Slot], tuple[Operator, tuple[Any, ...
         (*args[:3], index, None, 1),
     ),
 }
-
-
-class _Thread(threading.local):
-    recordings = 0
-
-
-this_thread = _Thread()
 
 
 @private.never_compiled
@@ -99,6 +91,9 @@ class Recorder(Tape, DispatchMode):
         self.is_strict = False
         # Why the step, as it was recorded, is not what the loop would have run.
         self.why_astray: str | None = None
+        self.may_have_unseen_effects = False
+        # Whether a checkpoint inside the step would find other saved tensors when it reruns its part unrecorded.
+        self.reruns_differently = False
         # Set while a function runs whose reads of values are understood; see `reading_values`.
         self.values_read: list[Slot] | None = None
         self.indexed = Indexed()
