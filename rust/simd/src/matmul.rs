@@ -15,6 +15,8 @@ use crate::{
 };
 
 const TILE_ROWS: usize = 6;
+/// Whole tiles and whole cache lines, so that a copy of the left operand fetches each line once.
+const COPIED_ROWS: usize = 48;
 
 /// Products are cut to this depth, so that a tile's rows of the left operand take a fraction of L1.
 const BLOCK_DEPTH: usize = 256;
@@ -247,8 +249,9 @@ fn multiply_panels<T: Real, S: Simd>(
     assert!(a.rows == c.rows && b.vectors == c.cols.div_ceil(lanes::<T, S>()));
     // Columns a multiple of 2 KiB apart fall into few cache sets, and evict each other between panels.
     let is_aliased = a.row_stride == 1 && a.col_stride.is_multiple_of(2048 / size_of::<T>());
-    let copies = is_aliased && b.vectors >= 16 && (64..=BLOCK_DEPTH).contains(&a.cols);
-    let mut copy = None;
+    if is_aliased && b.vectors >= 16 && a.rows >= COPIED_ROWS && (64..=BLOCK_DEPTH).contains(&a.cols) {
+        return multiply_copies(a, b, c, write, next);
+    }
     let mut row = 0;
     while row < a.rows {
         // A short tile is slow, so seven to nine rows make two of about equal height. Where the registers allow,
@@ -260,15 +263,7 @@ fn multiply_panels<T: Real, S: Simd>(
             9 => 5,
             _ => TILE_ROWS,
         };
-        let (mut a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
-        if copies && height == TILE_ROWS {
-            #[allow(clippy::unnecessary_lazy_evaluations, reason = "the array is large")]
-            let columns = copy.get_or_insert_with(|| [[T::ZERO; TILE_ROWS]; BLOCK_DEPTH]);
-            for (col, column) in columns[..a.cols].iter_mut().enumerate() {
-                column.copy_from_slice(&a.data[col * a.col_stride..][..TILE_ROWS]);
-            }
-            a = Matrix::new(columns.as_flattened(), a.shape(), [1, TILE_ROWS]);
-        }
+        let (a, c) = (a.slice_rows(row..row + height), &mut c.slice(row..row + height, 0..c.cols));
         // Four tiles down, each fetching another vector of the four that a tile is wide, cover the next block.
         let vector = (row / TILE_ROWS).min(3);
         let within = vector / PANEL_VECTORS * b.panel_stride + vector % PANEL_VECTORS * lanes::<T, S>();
@@ -284,6 +279,27 @@ fn multiply_panels<T: Real, S: Simd>(
             _ => multiply_rows::<T, S, TILE_ROWS>(&a, &b, c, write, ahead),
         }
         row += height;
+    }
+}
+
+/// [`multiply_panels`] for an `a` with dense columns, which is copied some rows at a time.
+#[inline(never)]
+fn multiply_copies<T: Real, S: Simd>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T, S>,
+    mut c: MatrixMut<'_, T>,
+    write: Write,
+    next: Option<usize>,
+) {
+    let mut columns = [[T::ZERO; COPIED_ROWS]; BLOCK_DEPTH];
+    for rows in chunks(a.rows, COPIED_ROWS) {
+        let start = rows.start.min(a.rows - COPIED_ROWS);
+        for (col, column) in columns[..a.cols].iter_mut().enumerate() {
+            column.copy_from_slice(&a.data[start + col * a.col_stride..][..COPIED_ROWS]);
+        }
+        let copy = Matrix::new(columns.as_flattened(), [COPIED_ROWS, a.cols], [1, COPIED_ROWS]);
+        let copy = copy.slice_rows(rows.start - start..COPIED_ROWS);
+        multiply_panels(copy, b, c.slice(rows, 0..c.cols), write, next);
     }
 }
 
