@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from attention.reference import assert_near
 from blocksparse import BlockPattern2d as Pattern
@@ -268,3 +269,25 @@ def test_it_compiles_whole_with_and_without_a_cache(options):
     assert_near(compiled(x), expected, 1e-10)
     with torch.no_grad():
         assert_near(in_pieces(compiled, x, (9, *[1] * 14), layer.new_cache()), expected, 1e-10)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_does_not_add_tokens_to_a_cache_twice(use_reentrant):
+    layer, x = make()
+    cache, rest = layer.new_cache(), x[:, 9:].requires_grad_()
+    with torch.no_grad():
+        layer(x[:, :9], cache=cache)
+
+    def gradient(find_cache):
+        rest.grad = None
+        run = checkpoint(lambda x: layer(x, cache=find_cache()), rest, use_reentrant=use_reentrant)
+        run.square().sum().backward()
+        return rest.grad
+
+    (expected,) = torch.autograd.grad(layer(torch.cat([x[:, :9], rest], 1))[:, 9:].square().sum(), rest)
+    assert_near(gradient(lambda: copy.copy(cache)), expected, 1e-10)
+    assert_near(gradient(lambda: cache.truncate(9) or cache), expected, 1e-10)
+    cache.truncate(9)
+    with pytest.raises(RuntimeError, match="cache twice"):
+        gradient(lambda: cache)
+    assert cache.length == 23

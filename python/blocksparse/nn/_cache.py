@@ -18,6 +18,12 @@ _REVOCABLE = 16
 Documents = list[dict[int, Span]]
 
 
+def _backward_pass() -> int | None:
+    """The number of the one that is running."""
+    number = -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
 class AttentionCache:
     """What one `BlockSparseAttention` layer remembers of earlier tokens. Make it with `layer.new_cache()`."""
 
@@ -30,6 +36,8 @@ class AttentionCache:
         self._means = BlockMeans()
         # Only where tiles count from a document's first token, and that token may be evicted.
         self._documents: Documents = []
+        # The backward pass in which it was made, copied or truncated, if any.
+        self._set_in = _backward_pass()
 
     @property
     def length(self) -> int:
@@ -53,6 +61,7 @@ class AttentionCache:
             )
         self._slots = self._slots.truncated(length)
         self._means.truncate(length)
+        self._set_in = _backward_pass()
         self._documents = [
             {name: (start, min(stop, length)) for name, (start, stop) in row.items() if start < length}
             for row in (self._documents if length else [])
@@ -74,7 +83,7 @@ class AttentionCache:
 
     def __copy__(self) -> Self:
         twin = type(self)(self._owner)
-        vars(twin).update(vars(self), _slots=self._slots.cloned(), _means=copy.copy(self._means))
+        vars(twin).update(self.__getstate__(), _slots=self._slots.cloned(), _means=copy.copy(self._means))
         return twin
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
@@ -87,7 +96,7 @@ class AttentionCache:
 
     # The means are left out, since they can be made again from the keys.
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_means"}
+        return {name: value for name, value in vars(self).items() if name not in ("_means", "_set_in")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -101,6 +110,11 @@ class AttentionCache:
 
     def _extended(self, new: dict[str, Tensor]) -> Slots:
         """The slots with `new` after the tokens held. The cache itself does not change."""
+        if _backward_pass() not in (None, self._set_in):
+            raise RuntimeError(
+                "the layer runs again in the backward pass, as under activation checkpointing, and would add its "
+                "tokens to the cache twice; make or copy the cache inside the checkpointed function"
+            )
         if not self.length:
             return self._slots.extended(new)
         old, k = dict(self._slots.stores), new["k"]
