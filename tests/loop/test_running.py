@@ -255,3 +255,20 @@ def test_a_steps_values_go_without_the_garbage_collector():
         assert [each() for each in made] == [None] * 5
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("lengths", [None, [9, 0, 4]])
+@pytest.mark.parametrize("ends", [False, True])
+def test_autocast_may_change_the_dtype_of_a_state(backend, ends, lengths):
+    cell, xs, initial = nn.RNNCell(4, 4), torch.randn(9, 3, 4), torch.randn(3, 4)
+    loop = Loop()
+    state = loop.layer("h", cell, loop.input("x"), loop.prev("h", initial=initial))
+    if ends:
+        loop.end(loop.layer("done", lambda h: h[:, 0] > 2, state), include_eos=True)
+    with torch.autocast("cpu"):
+        out, h = loop({"x": xs}, stack=["h"], lengths=lengths, backend=backend), initial
+        expected = torch.stack([h := cell(x, h) for x in xs])
+    expected = expected * (torch.arange(9)[:, None] < torch.tensor(lengths or [9] * 3))[..., None]
+    assert_close(out.stacked["h"], expected, rtol=0.02, atol=0.02)
+    found, wanted = (torch.autograd.grad(each.sum(), cell.weight_hh) for each in (out.stacked["h"], expected))
+    assert_close(found, wanted, rtol=0.05, atol=0.1)

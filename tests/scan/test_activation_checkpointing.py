@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from blocksparse import FallbackWarning, scan, while_loop
+from blocksparse import FallbackWarning, Loop, scan, while_loop
 from blocksparse.nn import Scan
 
 from .compare import assert_same, gradients, leaf, native, python_loop
@@ -50,7 +50,14 @@ def as_module(cell, init, xs, **options):
     return vars(cell)["module"](init, xs)
 
 
-@pytest.mark.parametrize("run", [scan, native, as_module, partial(scan, checkpoint=4)])
+def as_loop(cell, init, xs):
+    loop = Loop()
+    loop.layer("h", lambda *given: cell(*given)[0], loop.prev("h", initial=init), loop.input("x"))
+    out = loop({"x": xs}, stack=["h"], last=["h"])
+    return out.last["h"], out.stacked["h"]
+
+
+@pytest.mark.parametrize("run", [scan, native, as_module, as_loop, partial(scan, checkpoint=4)])
 @pytest.mark.parametrize("kind", [Cell, Memoizing])
 @pytest.mark.parametrize(("length", "width"), [(1, 4), (2, 4), (3, 4), (17, 4), (90, 4), (20, 256)])
 def test_around_a_scan_from_its_first_call(length, width, kind, run):
@@ -84,16 +91,21 @@ def test_around_layers_whose_steps_look_alike():
     assert_same(*found)
 
 
-def test_around_a_while_loop():
-    start = leaf(new_rows())
+@pytest.mark.parametrize("backend", ["auto", "native"])
+@pytest.mark.parametrize("kind", [Cell, Memoizing])
+def test_around_a_while_loop(kind, backend):
+    cell, start = kind(4), leaf(new_rows(), 4)
 
-    def shrunk(start):
-        return while_loop(lambda x: x.abs().max() > 0.01, lambda x: 0.97 * x.tanh(), start)
+    def counted(start):
+        carry = start, torch.tensor(0)
+        return while_loop(
+            lambda c: c[1] < 200, lambda c: (cell(c[0], start)[0], c[1] + 1), carry, backend=backend
+        )
 
-    expected = start
-    while expected.abs().max() > 0.01:
-        expected = 0.97 * expected.tanh()
-    assert_same(gradients(checkpointed(shrunk, start), [start]), gradients(expected, [start]))
+    found = gradients(checkpointed(counted, start)[0], [start, cell.weight])
+    assert_same(
+        found, gradients(python_loop(cell, start, start.expand(200, -1, -1))[0], [start, cell.weight])
+    )
 
 
 def test_the_reentrant_kind():
@@ -135,16 +147,13 @@ PARTS = {
 
 
 @pytest.mark.parametrize("name", PARTS)
-@pytest.mark.parametrize("keeps_a_list", [False, True])
-def test_inside_a_step(name, keeps_a_list):
-    xs, calls = leaf(20, 5, 3, 4), []
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_inside_a_step(name, falls_back):
+    xs = leaf(20, 5, 3, 4)
 
     def step(h, x):
-        if keeps_a_list:
-            calls.append(0)
-        return h, checkpointed(PARTS[name], x)
+        return h + x[x > 0].sum() if falls_back else h, checkpointed(PARTS[name], x)
 
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        found = gradients(scan(step, torch.zeros(()), xs), [xs])
-    assert len(calls) == 20 * keeps_a_list
-    assert_same(found, gradients(python_loop(step, torch.zeros(()), xs), [xs]))
+        found = gradients(scan(step, xs.new_zeros(()), xs), [xs])
+    assert_same(found, gradients(python_loop(step, xs.new_zeros(()), xs), [xs]))

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
@@ -14,13 +15,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize
 
 from blocksparse import FallbackWarning, Loop
 from blocksparse._scan import torch_private
 from blocksparse._scan.capture.recording import Recording
 from blocksparse.nn import Scan
 
-from .compare import assert_same, gradients, leaf, python_loop, tensors
+from .compare import assert_same, gradients, leaf, native, python_loop, tensors
 
 SHIFT = 0.0
 OFFSET = torch.zeros(3, dtype=torch.float64)
@@ -419,6 +421,37 @@ def test_a_step_with_state_breaks_the_graph_and_stays_right():
     torch.compiler.reset()
     assert_same(torch.compile(layer, backend="eager")(xs[0], xs), python_loop(twin, xs[0], xs))
     assert_same(list(layer.step.buffers()), list(twin.buffers()))
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+@pytest.mark.parametrize("way", ["function", "module", "compiled"])
+def test_a_parametrization_is_drawn_once_while_it_is_cached(way):
+    layer = Scan(Cell().eval(), backend="native")
+    parametrize.register_parametrization(layer.step.layer, "weight", nn.Dropout(0.5))
+    layer.step.layer.train()
+    torch.compiler.reset()
+    runs = {"function": partial(native, layer.step), "compiled": torch.compile(layer, backend="eager")}
+    init, xs, weights = leaf(2, 3), leaf(9, 2, 3), list(layer.parameters())
+    for setting in [nullcontext, parametrize.cached] * 2:
+        found = []
+        for run in runs.get(way, layer), partial(python_loop, layer.step):
+            torch.manual_seed(1)
+            with setting():
+                result = run(init, xs)
+            found.append([result, gradients(result, weights)])
+        assert_same(*found)
+
+
+def test_a_compiled_layer_gives_no_gradient_to_a_weight_of_unused_outputs():
+    class WithHead(nn.ModuleList):
+        def forward(self, h, x):
+            return self[0](h + x), self[1](h)
+
+    layer, xs = Scan(WithHead([nn.Linear(3, 3), nn.Linear(3, 3)]).double()), leaf(9, 2, 3)
+    inputs = [xs, *layer.parameters()]
+    found = gradients(compiled(lambda xs: layer(xs[0], xs)[0])(xs), inputs)
+    assert [each is None for each in found] == [False, False, False, True, True]
+    assert_same(found, gradients(python_loop(layer.step, xs[0], xs)[0], inputs))
 
 
 def test_an_older_torch_breaks_the_graph_and_stays_right(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .._scan.torch_private import is_autocast
 from .nodes import Node, PrevTensorRef
 from .trees import leaves
 
@@ -31,7 +32,9 @@ class Program:
         needed = _reachable(nodes, [*emitted, *also_needed, *([self.end] if self.end else [])])
         self.refs = [node for node in needed if isinstance(node, PrevTensorRef)]
         self.init = tuple(map(start_of, self.refs))
-        self._kinds = _kinds(self.init)
+        # Under autocast the first step may change a dtype, and scan holds the others to that.
+        self.keeps_dtypes = not is_autocast([leaf for leaf in leaves(self.init) if isinstance(leaf, Tensor)])
+        self._kinds = _kinds(self.keeps_dtypes, self.init)
         self.inputs = [node for node in needed if node._kind == "input"]
         # The step index, if it is needed, comes last.
         self.uses_step = nodes["step"] in needed
@@ -62,7 +65,7 @@ class Program:
                 raise
         new_states = tuple([values[target] for target in self._targets])
         for ref, old, kinds, new in zip(self.refs, states, self._kinds, new_states, strict=True):
-            if _kinds(new) != kinds:
+            if _kinds(self.keeps_dtypes, new) != kinds:
                 raise ValueError(
                     f"{ref.target!r} is {_describe(new)}, but the initial value of {ref.name!r} is "
                     f"{_describe(old)}; give initial the target's nesting, shape, dtype and device"
@@ -111,13 +114,14 @@ def _holds_tensors(tree: Any) -> bool:
     return isinstance(tree, Tensor) or all(isinstance(leaf, Tensor | None) for leaf in leaves(tree))
 
 
-def _kinds(tree: Any) -> Any:
+def _kinds(with_dtypes: bool, tree: Any) -> Any:
     """The tree with what must not change between steps for each leaf."""
     if isinstance(tree, Tensor):
-        return tree.shape, tree.dtype, tree.device
+        return tree.shape, tree.dtype if with_dtypes else None, tree.device
+    of_part = partial(_kinds, with_dtypes)
     if type(tree) is tuple:
-        return tuple(map(_kinds, tree))
-    return type(tree) if pytree.tree_is_leaf(tree) else pytree.tree_map(_kinds, tree)
+        return tuple(map(of_part, tree))
+    return type(tree) if pytree.tree_is_leaf(tree) else pytree.tree_map(of_part, tree)
 
 
 def _describe(tree: Any) -> str:

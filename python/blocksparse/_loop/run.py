@@ -64,7 +64,7 @@ def pose(
         _check_rows(program.refs, init, (rows,))
     # scan needs something to carry.
     carry = init or (torch.zeros(rows or 0, dtype=torch.bool, device=device),)
-    options: dict[str, Any] = {"lengths": lengths if is_ragged else None, "is_settled": True}
+    options: dict[str, Any] = {"lengths": lengths if is_ragged else None, "is_settled": program.keeps_dtypes}
     options["made_of"] = lambda: ("to the last step", program.outline(), rows)
     return Problem(step, carry, xs, steps=steps, roots=roots, **options), finish
 
@@ -119,7 +119,11 @@ def _pose_until_ended(
 
     carry, args = (init, torch.zeros_like(limits), limits > 0), (limits, *idle_nesting.tensors)
     roots = roots | {"has lengths": lengths is not None}
-    options: dict[str, Any] = {"stops": stops, "is_settled": True, "ending_rows": batch[0] if batch else None}
+    options: dict[str, Any] = {
+        "stops": stops,
+        "is_settled": program.keeps_dtypes,
+        "ending_rows": batch[0] if batch else None,
+    }
     options["made_of"] = lambda: ("until ended", program.outline(), rows, lengths is None)
     return Problem(step, carry, xs, args, steps=steps, roots=roots, **options), finish
 

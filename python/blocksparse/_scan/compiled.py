@@ -185,6 +185,12 @@ class Phase(NamedTuple):
     given: frozenset[int]
     reached: frozenset[int]
 
+    @property
+    def differentiated(self) -> frozenset[int]:
+        """The input planes that get a gradient from it."""
+        ports = *self.program.stacks, *self.program.sums
+        return self.reached.union(port.number for port in ports if port.role is Role.GRADIENT)
+
 
 class CompiledStep(Locked):
     """`checkpoint` is the distance between kept carries, and `stop` the carry that says whether any row goes on."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._backend import check_backend
 from .errors import Declined
-from .first_step import FirstStep, may_change
+from .first_step import FirstStep, is_taken_apart
 from .plain import PlainLoop
 from .problem import Problem
 from .recordings import Recordings
@@ -98,7 +98,7 @@ def explain_problem(problem: Problem, backend: str, recordings: Recordings | Non
     probes, problems = [], [problem if problem.takes_steps else None]
     try:
         engine = checked_engine(problem, backend)
-        if problem.takes_steps and not problem.is_settled and may_change(problem.user_step.carry):
+        if problem.takes_steps and is_taken_apart(problem):
             probes.append(Probe(PlainLoop(problem), rules_for))
             probes[0].watch_effects(lambda: problems.append(FirstStep(problem).rest))
         if (rest := problems[-1]) is None:

@@ -13,7 +13,7 @@ from .problem import Problem
 from .rows import by_row, check_rows, first_inputs, is_unmade, zeros_by_row
 from .sequences import concatenated, peeled
 from .step import CARRIED, check_same_kind, kinds_of, private_copies
-from .torch_private import is_autocast, is_building_graph
+from .torch_private import is_autocast, is_building_graph, is_saving_hooked
 from .trees import Nesting, filled
 
 # Torch cannot assign these by index.
@@ -22,6 +22,13 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 def may_change(carry: Nesting) -> bool:
     return bool(carry.others) or any(map(is_unmade, carry.tensors)) or is_autocast(carry.tensors)
+
+
+def is_taken_apart(problem: Problem, tries_engine: bool = False) -> bool:
+    if not problem.is_settled and may_change(problem.user_step.carry):
+        return True
+    # It may fill a cache, and must save the same tensors when activation checkpointing runs it again.
+    return tries_engine and not problem.is_rest and is_saving_hooked()
 
 
 def settled(carry: Nesting, tree: Any, running: Tensor | None = None) -> Any:
@@ -76,7 +83,8 @@ class FirstStep:
             checkpoint=problem.checkpoint,
             stops=problem.stops,
             roots=problem.roots,
-            is_settled=True,
+            made_of=problem.made_of,
+            is_rest=True,
         )
         has_stopped = problem.stops and not is_building_graph() and not rest.init[-1].any()
         self.rest = rest if rest.takes_steps and not has_stopped else None

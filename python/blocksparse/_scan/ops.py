@@ -144,8 +144,13 @@ def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]
     wanted, saved = ctx.wanted, iter(ctx.saved_tensors)
     inputs, fresh = ([next(saved) for _ in range(count)] for count in (len(wanted), ctx.fresh_count))
     given = _Arguments(inputs, fresh, next(saved), *ctx.options)
-    flags = given.passes().step.is_differentiable
-    own = [each if flag else None for each, flag in zip(cotangents, flags, strict=False)]
+    passes = given.passes()
+    own = [
+        each if flag else None for each, flag in zip(cotangents, passes.step.is_differentiable, strict=False)
+    ]
+    # An optimizer skips a weight that has no gradient, and decays one that has zeros.
+    reached = frozenset().union(*(phase.differentiated for phase in passes.phases(own)))
+    wanted = [is_wanted and at in reached for at, is_wanted in enumerate(wanted)]
     found = iter(torch.ops.blocksparse.scan_backward(list(saved), own, wanted, *given))
     others = [[None] * len(each) if each == [] else None for each in given[2:]]
     return [next(found) if is_wanted else None for is_wanted in wanted], [None] * len(fresh), *others

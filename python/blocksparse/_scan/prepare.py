@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._cache import Cache
+from . import torch_private as private
 from .capture.effects import states_of
 from .capture.probe import Capture, Probe
 from .capture.recording import Home, Recording
@@ -98,7 +99,7 @@ def _first_key(first: Recording, probe: Probe) -> Hashable:
     problem = probe.loop.problem
     needs_grad = first.carries_need_grad() + [leaf.requires_grad for leaf in first.x + first.captured()]
     setting = tuple(needs_grad), torch.is_grad_enabled(), _options(problem, True)
-    return problem.identity, first.key(), first.graph_key(), setting
+    return problem.identity, first.key(), first.graph_key(), setting, private.caches_parametrizations()
 
 
 def _stands_for_all(first: Recording, capture: Capture) -> bool:

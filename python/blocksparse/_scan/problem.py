@@ -86,6 +86,7 @@ class Problem:
         roots: dict[str, Any] | None = None,
         made_of: Callable[[], Any] | None = None,
         is_settled: bool = False,
+        is_rest: bool = False,
         ending_rows: int | None = None,
     ) -> None:
         if not callable(function):
@@ -95,8 +96,8 @@ class Problem:
         if xs is None and steps is None:
             raise ScanError("xs is None, so the length is unknown; pass xs, or steps=n")
         self.reverse, self.stops, self.lengths = reverse, stops, lengths
-        # Whether the first step is held to the same rules as the others; see `first_step.py`.
-        self.is_settled = is_settled
+        # Whether the first step is held to the same rules as the others, and whether the true first has been taken.
+        self.is_settled, self.is_rest = is_settled or is_rest, is_rest
         if type(dim) is not int or type(out_dim) is not int:
             out_dim, dim = integer("out_dim", out_dim), integer("dim", dim)
         self.out_dim = out_dim

@@ -46,7 +46,8 @@ def setting_of(problem: Problem) -> Hashable:
     """All that decides what the step does, but for the objects that it is made of."""
     step = problem.user_step
     parts: list[Any] = [problem.checkpoint, problem.stops, torch.is_grad_enabled(), torch.get_default_dtype()]
-    parts += private.ambient_modes(problem.init), torch.backends.mha.get_fastpath_enabled()
+    parts += private.ambient_modes(problem.init), private.caches_parametrizations()
+    parts.append(torch.backends.mha.get_fastpath_enabled())
     parts += map(_by_value_or_id, problem.roots.values())
     for nesting in step.carry, step.x, step.args:
         if nesting is None or nesting.is_bare:

@@ -14,7 +14,7 @@ from .backends.loop import run_loop
 from .backends.operator import run_as_operator
 from .backends.traced import run_traced
 from .capture.functions import this_thread
-from .first_step import FirstStep, may_change
+from .first_step import FirstStep, is_taken_apart
 from .outside_state import taken_back, warning_of_row_state
 from .plain import PlainLoop, without_steps
 from .problem import Problem
@@ -75,9 +75,7 @@ def _solve(
         this_thread.watchers[-1].on_unrolled_scan()
         tries_engine = False
     batching = private.vmap_level() if tries_engine else None
-    # A first step may fill a cache. It must save the same tensors when activation checkpointing runs it again.
-    is_first_apart = may_change(problem.user_step.carry) or (tries_engine and private.is_saving_hooked())
-    if (not problem.is_settled and is_first_apart) or (
+    if is_taken_apart(problem, tries_engine) or (
         batching and not is_batching_settled and vmap.is_partly_batched(problem, batching[0])
     ):
         first = FirstStep(problem)
@@ -94,7 +92,7 @@ def _solve(
 
 
 def _solve_as_operator(problem: Problem, backend: str, recordings: Recordings) -> tuple[Any, Any]:
-    if not problem.is_settled and may_change(problem.user_step.carry):
+    if is_taken_apart(problem):
         first = FirstStep(problem)
         return first.joined(
             None if first.rest is None else _solve_as_operator(first.rest, backend, recordings)

@@ -20,6 +20,7 @@ from torch._ops import OpOverload as Operator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_internals
+from torch.nn.utils import parametrize
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
@@ -171,6 +172,11 @@ def ambient_modes(leaves: Sequence[Tensor]) -> Hashable:
     devices = ("cpu", *(leaf.device.type for leaf in leaves[:1]))
     casts = [is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in devices]
     return *casts, *torch.overrides._get_current_function_mode_stack()
+
+
+def caches_parametrizations() -> bool:
+    """In `parametrize.cached()`, only the first step computes a weight, and no search sees where torch keeps it."""
+    return parametrize._cache_enabled > 0
 
 
 def is_exporting() -> bool:

@@ -61,7 +61,7 @@ def run_batched(
             "stops": problem.stops,
         }
         finals, stacks = solve(
-            Problem(step, init, inputs, steps=problem.length, roots=problem.roots, is_settled=True, **options)
+            Problem(step, init, inputs, steps=problem.length, roots=problem.roots, is_rest=True, **options)
         )
     stacks = hidden(stacks, ys, 1)
     moved = [stack.movedim(0, problem.stack_axis(at, stack.shape[1:])) for at, stack in enumerate(stacks)]

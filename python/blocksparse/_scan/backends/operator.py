@@ -168,6 +168,11 @@ def _hides_weights(step: Any) -> bool:
     return not private.compiles_rnns() and any(isinstance(each, torch.nn.RNNBase) for each in step.modules())
 
 
+@private.constant_in_graph
+def _has_parametrizations(step: Any) -> bool:
+    return any(map(torch.nn.utils.parametrize.is_parametrized, step.modules()))
+
+
 def _planes(tensors: Leaves) -> Leaves:
     return [plane for each in tensors for plane in ((each.real, each.imag) if each.is_complex() else (each,))]
 
@@ -176,12 +181,16 @@ def run_as_operator(problem: Problem, recordings: Recordings) -> tuple[Any, Any]
     """The scan's result, or why it cannot be an operator."""
     if not private.DYNAMO_LISTS_ATTRIBUTES:
         return "before torch 2.12, dynamo cannot watch all of a module's attributes"
+    if not torch.compiler.is_dynamo_compiling():
+        return "dynamo has given this call up, after a graph break"
     step, tensors = problem.user_step, []  # type: ignore[var-annotated]
     args = step.args or Nesting("args", (), ())
     if not all(type(each) in SCALARS or isinstance(each, (int, float)) for each in args.others.values()):
         return "a further argument is neither a tensor, a number nor a tuple of them"
     if _hides_weights(step.function):
         return "dynamo reads nn.LSTM, nn.GRU and nn.RNN only with torch._dynamo.config.allow_rnn = True"
+    if _has_parametrizations(step.function) and private.caches_parametrizations():
+        return "parametrize.cached() keeps weights where the graph cannot read them"
     trees = (
         _describe(step.carry, [_kind(leaf.shape, leaf) for leaf in problem.init]),
         _describe(step.x, [_kind((_MADE_UP_STEPS, *leaf.shape[1:]), leaf) for leaf in problem.xs]),
