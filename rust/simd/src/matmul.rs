@@ -352,9 +352,12 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
         for (i, j) in (0..M * N).map(|index| (index / N, index % N)).filter(|_| write == Write::Accumulate) {
             prefetch(c.data.as_ptr().wrapping_add(i * c.row_stride + col + j * lanes));
         }
-        // A product of few rows waits for memory whatever it does.
-        let sums =
-            accumulate_and_prefetch(zeros, a, b.slice_vectors(first..first + N), ahead.filter(|_| M >= 4));
+        let own = b.slice_vectors(first..first + N);
+        // Two calls, so that neither loop branches. A product of few rows waits for memory whatever it does.
+        let sums = match ahead {
+            Some(ahead) if M >= 4 => accumulate_and_prefetch(zeros, a, own, Some(ahead)),
+            _ => accumulate_and_prefetch(zeros, a, own, None),
+        };
         if col + N * lanes <= c.cols {
             let (data, stride) = (&mut c.data[col..], c.row_stride);
             for i in 0..M {

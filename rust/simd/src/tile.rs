@@ -41,6 +41,10 @@ pub(crate) fn accumulate_and_prefetch<T: Real, S: Simd, const M: usize, const N:
 ) -> [[Vector<T, S>; N]; M] {
     assert!(M <= a.rows && N <= b.vectors && a.cols == b.depth);
     let (simd, lanes) = (b.simd, lanes::<T, S>());
+    let rows: [*const T; M] = std::array::from_fn(|i| a.data.as_ptr().wrapping_add(i * a.row_stride));
+    // Hidden from the optimiser, the rows keep a register each. It would otherwise work each out from the one
+    // before at every step, in up to a quarter of the loop's instructions.
+    let rows = if M >= 4 { std::hint::black_box(rows) } else { rows };
     for k in 0..b.depth {
         if let Some(ahead) = ahead {
             prefetch(b.data.as_ptr().wrapping_offset(ahead).wrapping_add(k * b.row_stride));
@@ -48,7 +52,7 @@ pub(crate) fn accumulate_and_prefetch<T: Real, S: Simd, const M: usize, const N:
         let mut column = [T::ZERO; M];
         for i in 0..M {
             // SAFETY: i < a.rows and k < a.cols, and a `Matrix` holds all its elements.
-            column[i] = unsafe { *a.data.get_unchecked(k * a.col_stride + i * a.row_stride) };
+            column[i] = unsafe { *rows[i].add(k * a.col_stride) };
         }
         let mut row = [splat(simd, T::ZERO); N];
         for j in 0..N {
