@@ -10,8 +10,8 @@ use fearless_simd::prelude::*;
 use crate::real::{MAX_LANES, has_32_registers};
 use crate::tile::{accumulate_and_prefetch, dot_tile, prefetch};
 use crate::{
-    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, dispatch, lanes, load, pack, splat,
-    store,
+    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, Vector, dispatch, lanes, load, pack,
+    splat, store,
 };
 
 const TILE_ROWS: usize = 6;
@@ -163,7 +163,9 @@ fn multiply_strided<'a, T: Real, S: Simd>(
     }
     // Packing pays when the block is read many times and its rows are too far apart to share L1's sets.
     let is_compact = a.cols.saturating_mul(b.row_stride) <= (32 << 10) / size_of::<T>();
-    let in_place = b.col_stride == 1 && (is_compact || a.rows <= 3 * TILE_ROWS);
+    // It also pays when the rows end within a vector, whose columns would otherwise make a narrow tile of their own.
+    let in_place =
+        b.col_stride == 1 && (is_compact && c.cols.is_multiple_of(lanes) || a.rows <= 3 * TILE_ROWS);
     let in_place_cols = if in_place { c.cols - c.cols % lanes } else { 0 };
     let mut start = 0;
     while start < c.cols {
@@ -358,41 +360,55 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
             Some(ahead) if M >= 4 => accumulate_and_prefetch(zeros, a, own, Some(ahead)),
             _ => accumulate_and_prefetch(zeros, a, own, None),
         };
-        if col + N * lanes <= c.cols {
-            let (data, stride) = (&mut c.data[col..], c.row_stride);
+        let is_whole = col + N * lanes <= c.cols;
+        let (data, stride) = (&mut c.data[col..], c.row_stride);
+        if is_whole {
             for i in 0..M {
-                let row = &mut data[i * stride..][..N * lanes];
-                for j in 0..N {
-                    let to = &mut row[j * lanes..];
-                    store::<T, S>(
-                        if write == Write::Accumulate { sums[i][j] + load(simd, to) } else { sums[i][j] },
-                        to,
-                    );
-                }
+                write_vectors::<T, S>(simd, &sums[i], &mut data[i * stride..], write);
             }
         } else {
-            let mut spilled = [[[T::ZERO; MAX_LANES]; N]; M];
+            let mut last = [[T::ZERO; MAX_LANES]; M];
             for i in 0..M {
-                for j in 0..N {
-                    store::<T, S>(sums[i][j], &mut spilled[i][j]);
-                }
+                write_vectors::<T, S>(simd, &sums[i][..N - 1], &mut data[i * stride..], write);
+                store::<T, S>(sums[i][N - 1], &mut last[i]);
             }
-            write_edge(spilled.as_flattened(), lanes, c.slice(0..M, col..c.cols), write);
+            write_edge(&last, c.slice(0..M, col + (N - 1) * lanes..c.cols), write);
         }
         first += N;
     }
     first
 }
 
-/// Writes a tile whose last vector reaches past the end of the rows.
+#[inline(always)]
+fn write_vectors<T: Real, S: Simd>(simd: S, vectors: &[Vector<T, S>], row: &mut [T], write: Write) {
+    let lanes = lanes::<T, S>();
+    let row = &mut row[..vectors.len() * lanes];
+    for (index, &sum) in vectors.iter().enumerate() {
+        let to = &mut row[index * lanes..];
+        store::<T, S>(if write == Write::Accumulate { sum + load(simd, to) } else { sum }, to);
+    }
+}
+
+/// Writes the start of a vector to each row of `c`, in a few moves of fixed sizes. A call of `memcpy` would take longer.
 #[inline(never)]
-fn write_edge<T: Real>(vectors: &[[T; MAX_LANES]], lanes: usize, mut c: MatrixMut<'_, T>, write: Write) {
-    let mut vectors = vectors.iter();
-    for row in 0..c.rows {
-        for (to, sums) in c.row(row).chunks_mut(lanes).zip(&mut vectors) {
-            for (to, &sum) in to.iter_mut().zip(sums) {
-                *to = if write == Write::Accumulate { *to + sum } else { sum };
-            }
-        }
+fn write_edge<T: Real>(vectors: &[[T; MAX_LANES]], mut c: MatrixMut<'_, T>, write: Write) {
+    write_piece::<T, 8>(vectors, &mut c, write);
+    write_piece::<T, 4>(vectors, &mut c, write);
+    write_piece::<T, 2>(vectors, &mut c, write);
+    write_piece::<T, 1>(vectors, &mut c, write);
+}
+
+/// The columns that the bit `W` of the width stands for.
+#[inline(always)]
+fn write_piece<T: Real, const W: usize>(vectors: &[[T; MAX_LANES]], c: &mut MatrixMut<'_, T>, write: Write) {
+    if c.cols & W == 0 {
+        return;
+    }
+    let start = c.cols & (MAX_LANES - 2 * W);
+    for (row, vector) in vectors.iter().enumerate() {
+        let (to, sums) = (&mut c.data[row * c.row_stride + start..][..W], &vector[start..][..W]);
+        let written: [T; W] =
+            std::array::from_fn(|at| if write == Write::Accumulate { to[at] + sums[at] } else { sums[at] });
+        to.copy_from_slice(&written);
     }
 }

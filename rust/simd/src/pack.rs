@@ -131,21 +131,27 @@ pub fn copy_matrix<T: Real, S: Simd>(simd: S, source: Matrix<'_, T>, mut target:
     let [rows, cols] = source.shape();
     assert!(source.shape() == target.shape());
     let lanes = lanes::<T, S>();
-    let (mut vector_rows, vector_cols) = (0, cols - cols % lanes);
-    if cols == 0 {
-        return;
-    } else if source.col_stride == 1 {
-        vector_rows = rows;
+    // The last vector may overlap the one before.
+    let starts = |len: usize| (0..len.div_ceil(lanes)).map(move |index| (index * lanes).min(len - lanes));
+    if source.col_stride == 1 && cols >= lanes {
         for row in 0..rows {
-            for (from, to) in source.row(row).chunks_exact(lanes).zip(target.row(row).chunks_exact_mut(lanes))
-            {
+            let (from, to) = (source.row(row), target.row(row));
+            for (from, to) in from.chunks_exact(lanes).zip(to.chunks_exact_mut(lanes)) {
                 store::<T, S>(load(simd, from), to);
             }
+            if !cols.is_multiple_of(lanes) {
+                store::<T, S>(load(simd, &from[cols - lanes..]), &mut to[cols - lanes..]);
+            }
         }
-    } else if source.row_stride == 1 {
-        vector_rows = rows - rows % lanes;
-        for col in (0..vector_cols).step_by(lanes) {
-            for row in (0..vector_rows).step_by(lanes) {
+    } else if source.col_stride == 1 && cols >= 2 {
+        match cols {
+            8.. => copy_short_rows::<T, 8>(source, target),
+            4.. => copy_short_rows::<T, 4>(source, target),
+            _ => copy_short_rows::<T, 2>(source, target),
+        }
+    } else if source.row_stride == 1 && rows.min(cols) >= lanes {
+        for col in starts(cols) {
+            for row in starts(rows) {
                 let from = &source.data[row + col * source.col_stride..];
                 let to = &mut target.data[row * target.row_stride + col..];
                 transpose_square(
@@ -157,11 +163,21 @@ pub fn copy_matrix<T: Real, S: Simd>(simd: S, source: Matrix<'_, T>, mut target:
                 );
             }
         }
+    } else if cols > 0 {
+        for row in 0..rows {
+            for (col, to) in target.row(row).iter_mut().enumerate() {
+                *to = source.get(row, col);
+            }
+        }
     }
-    for row in if vector_cols == cols { vector_rows } else { 0 }..rows {
-        let first = if row < vector_rows { vector_cols } else { 0 };
-        for (col, to) in target.row(row).iter_mut().enumerate().skip(first) {
-            *to = source.get(row, col);
+}
+
+/// Dense rows of `N` to `2 N` elements, in two moves each. A call of `memcpy` would take longer.
+#[inline(always)]
+fn copy_short_rows<T: Real, const N: usize>(source: Matrix<'_, T>, mut target: MatrixMut<'_, T>) {
+    for row in 0..source.rows {
+        for start in [0, source.cols - N] {
+            target.row(row)[start..][..N].copy_from_slice(&source.row(row)[start..][..N]);
         }
     }
 }

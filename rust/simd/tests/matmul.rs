@@ -47,9 +47,10 @@ fn products_equal_the_triple_loop() {
         [0, 1, 7, 8, 19].into_iter().flat_map(move |k| [0, 1, 3, 8, 9, 16, 23, 32, 47, 65].map(|n| [m, k, n]))
     });
     let blocked = [[1, 300, 290], [13, 257, 130], [40, 520, 1], [14, 20, 1100], [70, 3, 1], [512, 64, 257]];
+    let ragged = (1..=33).flat_map(|n| [[5, 35 - n, n], [21, 2 + n, n]]);
     for set in InstructionSet::available() {
         set.select();
-        for (case, shape) in small.clone().chain(blocked).enumerate() {
+        for (case, shape) in small.clone().chain(blocked).chain(ragged.clone()).enumerate() {
             check::<f32>(shape, case);
             check::<f64>(shape, case + 1);
         }
