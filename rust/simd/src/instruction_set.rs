@@ -51,6 +51,15 @@ impl InstructionSet {
         crate::dispatch!(self, simd => of::<T, _>(simd))
     }
 
+    /// The set with the next shorter vectors, which every machine with this one has too.
+    pub fn narrower(self) -> Option<Self> {
+        match self {
+            Self::Avx512 => Some(Self::Avx2),
+            Self::Avx2 => Some(Self::Portable),
+            Self::Neon | Self::Portable => None,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",

@@ -155,6 +155,11 @@ unsafe fn copy<T: Real>(
         {
             return crossing.copy(source, target);
         }
+        if let [first, last] = *inner
+            && let Some(crossing) = Crossing::find::<T>(first, last)
+        {
+            return starts.for_each(|(source, target)| crossing.copy(source, target));
+        }
         match *inner {
             [] if (from, to) == (1, 1) => target.copy_from_nonoverlapping(source, extent),
             // The real or the imaginary parts of complex numbers.

@@ -21,7 +21,7 @@ impl Crossing {
         let (reading, writing) =
             orders.find(|(reading, writing)| (reading.1.abs(), writing.2.abs()) == (1, 1))?;
         let fits = |set: &InstructionSet| set.lanes::<T>() <= reading.0.min(writing.0);
-        let set = [InstructionSet::current(), InstructionSet::Portable].into_iter().find(fits)?;
+        let set = std::iter::successors(Some(InstructionSet::current()), |set| set.narrower()).find(fits)?;
         Some(Self { reading, writing, set })
     }
 
