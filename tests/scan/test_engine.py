@@ -192,6 +192,19 @@ def test_a_step_is_compiled_where_there_is_a_compiler():
     assert 1e-7 < plan.step_seconds() < 1e-4
 
 
+@pytest.mark.parametrize(("rows", "width", "is_in_lanes"), [(32, 4, True), (16, 32, False), (12, 24, False)])
+def test_only_narrow_rows_lie_across_the_lanes(set_threads, rows, width, is_in_lanes):
+    set_threads(1)
+    shapes = (rows, width), (9, rows, width), (width, width)
+    h, xs, w = (normal(*shape).astype(np.float32) / 4 for shape in shapes)
+    program = Program(lambda h, x, w: {"carries": [(h @ w.transposed + x).map("tanh")]}, [h], [xs], [w])
+    program.run()
+    for x in xs:
+        h = np.tanh(h @ w.T + x)
+    np.testing.assert_allclose(program.finals[0], h, atol=1e-4)
+    assert ("across the vector lanes" in program.plan.describe()) == is_in_lanes
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_threads_share_a_wide_product(rows):
     def step(h, x, w):

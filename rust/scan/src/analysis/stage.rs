@@ -52,8 +52,21 @@ pub fn is_product(
     is_total: bool,
     prefers: PrefersProduct,
 ) -> bool {
+    dot_loops(nodes, id, statement, stage, is_total)
+        .is_some_and(|(axes, is_fixed)| prefers(nodes[id].dtype, axes, is_fixed))
+}
+
+/// For a `Dot` that runs in `stage`: its loops, with those of a typical chunk if it is batched, and which of its two
+/// operands are the same at every step.
+pub fn dot_loops(
+    nodes: &[Node],
+    id: NodeId,
+    statement: &Statement,
+    stage: Stage,
+    is_total: bool,
+) -> Option<(Vec<Axis>, [bool; 2])> {
     if !matches!(statement.op, Op::Dot { .. }) {
-        return false;
+        return None;
     }
     let [a, b] = [0, 1].map(|position| &statement.reads[position]);
     let mut axes =
@@ -64,7 +77,7 @@ pub fn is_product(
         let strides = [step(id, is_total), step(a.node, is_fixed[0]), step(b.node, is_fixed[1])];
         axes.push(Axis { extent: TYPICAL_CHUNK, strides: strides[..].into() });
     }
-    prefers(nodes[id].dtype, coalesce(axes), is_fixed)
+    Some((coalesce(axes), is_fixed))
 }
 
 /// Marks everything that a marked node reads, as far as `passes` allows.

@@ -20,7 +20,7 @@ pub use lookup::Lookup;
 pub use matrices::Matrices;
 pub use memory::{Bounds, Line, Memory, Scratch, Tables};
 pub use nest::vector_axis;
-pub use product::{LARGE_PRODUCT, Packing, Packs, Product, STREAMING_ROWS, prefers_product};
+pub use product::{LARGE_PRODUCT, Packing, Packs, Product, ProductShape, STREAMING_ROWS, prefers_product};
 pub(super) use scalar::only_for_floats;
 pub use scalar::{exact, exact_integer};
 pub use share::{share_out, shares_of};

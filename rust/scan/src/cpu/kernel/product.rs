@@ -59,6 +59,10 @@ impl ProductShape {
             && axes.iter().map(|axis| axis.extent).product::<usize>() <= MOST_PRODUCTS;
         is_worthwhile.then_some(Self { m, n, k, rest: axes, a, b })
     }
+
+    pub fn depth_and_columns(&self) -> [usize; 2] {
+        [self.k.extent, self.n.extent]
+    }
 }
 
 pub fn prefers_product(dtype: DType, axes: Vec<Axis>, is_fixed: [bool; 2]) -> bool {

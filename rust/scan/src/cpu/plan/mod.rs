@@ -4,6 +4,7 @@ mod arena;
 mod cost;
 mod describe;
 mod direct;
+mod layout;
 mod schedule;
 mod tile;
 

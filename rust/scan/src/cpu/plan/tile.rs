@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use smallvec::smallvec;
 
 use super::direct::Direct;
+use super::layout::is_faster_in_lanes;
 use crate::analysis::hoist::Body;
 use crate::analysis::rows::Split;
 use crate::cpu::Target;
-use crate::cpu::kernel::{Space, axes_of, vector_axis};
-use crate::ir::access::{Access, Axis, coalesce, volume};
+use crate::cpu::kernel::Space;
+use crate::ir::access::{Access, Axis, coalesce};
 use crate::ir::{Node, NodeId, Read, Statement};
 
 /// Where the rows go in a tile's buffers.
@@ -44,6 +45,12 @@ impl Window {
 
     pub fn is_split(&self) -> bool {
         self.rows.is_some()
+    }
+
+    /// The extent of its first loop, which is that of the rows if it has any, and the points of the others.
+    pub fn outer_and_inner(&self) -> [usize; 2] {
+        let mut extents = self.loops.iter().map(|&(extent, ..)| extent);
+        [extents.next().unwrap_or(1), extents.product()]
     }
 
     /// For an array of these `strides`: the offset of the tile that starts at `row`, and loops whose two strides are
@@ -207,7 +214,7 @@ impl Tile {
             return natural;
         }
         let in_lanes = Self::cut(body, tables, split, rows, Layout::RowsInLanes);
-        if in_lanes.cost(target) < 0.8 * natural.cost(target) { in_lanes } else { natural }
+        if is_faster_in_lanes(&natural, &in_lanes, target) { in_lanes } else { natural }
     }
 
     fn cut(body: &Body, outer_tables: &[Direct], split: &Split, rows: usize, layout: Layout) -> Self {
@@ -224,25 +231,5 @@ impl Tile {
             excerpts: cutter.excerpts,
             tables: cutter.tables,
         }
-    }
-
-    /// Roughly the machine instructions of one step.
-    fn cost(&self, target: Target) -> f64 {
-        let computing = self.body.nodes.iter().flat_map(|node| {
-            node.statements.iter().filter(|statement| statement.op.fuses()).map(|statement| {
-                let strides =
-                    [&statement.place].into_iter().chain(statement.reads.iter().map(|read| &read.access));
-                let axes = axes_of(&statement.domain, strides.map(|access| &access.strides[..]).collect());
-                let cost = if let crate::ir::Op::Elementwise(map) = statement.op { map.cost() } else { 1 };
-                vector_axis(&coalesce(axes), target.lanes(node.dtype), cost, &[0]).1
-                    * volume(&statement.domain) as f64
-            })
-        });
-        let streamed = self.body.slices.iter().flatten().chain(&self.body.stacks);
-        let transposed = streamed.filter(|_| self.layout == Layout::RowsInLanes).map(|id| {
-            let is_one_number = self.windows[id].loops.iter().skip(1).all(|&(extent, ..)| extent == 1);
-            if is_one_number { 0.0 } else { 2.0 * self.body.nodes[*id].len() as f64 }
-        });
-        computing.sum::<f64>() + transposed.sum::<f64>()
     }
 }
