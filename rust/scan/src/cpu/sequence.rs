@@ -68,7 +68,7 @@ impl Sequence {
             let mut kernel = match instruction.action {
                 Action::Alone(Op::Dot { onto }) => {
                     instruction.action = Action::Nest(Nest::dot(onto));
-                    Product::new(&instruction, onto, packing).map(Kernel::Product)
+                    Product::new(&instruction, onto, packing, threads).map(Kernel::Product)
                 }
                 Action::Alone(Op::CallOut { index, .. }) => {
                     Some(Kernel::CallOut(Request::new(index, &instruction, nodes)))

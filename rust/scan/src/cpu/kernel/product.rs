@@ -1,9 +1,12 @@
 //! Runs a `Dot` on the matrix microkernel, with weights packed once a call.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use blocksparse_simd::{Executor, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed};
+use blocksparse_simd::{
+    Executor, MAX_LANES, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed,
+};
 use bytemuck::{cast_slice, cast_slice_mut};
 use smallvec::smallvec;
 
@@ -109,6 +112,7 @@ struct Single {
 
 /// The part of the work that gives some of the `n` columns.
 struct Band {
+    first: usize,
     columns: usize,
     singles: Vec<Single>,
 }
@@ -137,7 +141,8 @@ struct Operands<'a, T: Real> {
 type Room<T> = fn(&mut Scratch) -> &mut blocksparse_simd::Scratch<T>;
 
 impl Product {
-    pub fn new(instruction: &Instruction, onto: bool, packing: &mut Packing) -> Option<Self> {
+    /// `threads` are expected to share it, if it is large.
+    pub fn new(instruction: &Instruction, onto: bool, packing: &mut Packing, threads: usize) -> Option<Self> {
         let operands = &instruction.operands;
         let (dtype, is_fixed) = (operands[0].dtype, [1, 2].map(|at| operands[at].space == Space::Shared));
         let ProductShape { m, n, k, rest, a, b } =
@@ -146,15 +151,8 @@ impl Product {
         let strides = [strides_of(0, [&m, &n]), strides_of(a, [&m, &k]), strides_of(b, [&k, &n])];
         let repeats = points(&rest, 3);
         let is_large = m.extent.max(STREAMING_ROWS) * k.extent * n.extent >= LARGE_PRODUCT;
-        let width = match is_large {
-            true => (BAND_BYTES / dtype.bytes() / k.extent)
-                .min(n.extent / 4)
-                .max(1)
-                .next_multiple_of(BAND_COLUMNS),
-            false => n.extent,
-        };
-        let mut band = |first: usize| {
-            let (columns, mut written) = (width.min(n.extent - first), HashSet::new());
+        let band = |range: Range<usize>| {
+            let (first, columns, mut written) = (range.start, range.len(), HashSet::new());
             let single = |offsets: &Vec<isize>| {
                 let starts =
                     [0, a, b].map(|operand| offsets[operand] as usize + first * n.strides[operand] as usize);
@@ -171,9 +169,12 @@ impl Product {
                     packed: is_fixed[b - 1].then(|| (*packing.0.entry(weights).or_insert(count), weights)),
                 }
             };
-            Band { columns, singles: repeats.iter().map(single).collect() }
+            Band { first, columns, singles: repeats.iter().map(single).collect() }
         };
-        let bands = (0..n.extent).step_by(width).map(&mut band).collect();
+        let bands = match is_large {
+            true => cut_bands(n.extent, k.extent * dtype.bytes(), threads).map(band).collect(),
+            false => std::iter::once(0..n.extent).map(band).collect(),
+        };
         let spans = Span::of_operands(instruction);
         let spans = [0, a, b].map(|operand| spans[operand].clone());
         Some(Self { dtype, m: m.extent, k: k.extent, strides, spans, bands, is_large })
@@ -270,10 +271,11 @@ impl Product {
         slot: usize,
         room: Room<T>,
     ) {
-        let (target, per_share) = (Mutex::new(target), self.bands.len().div_ceil(helpers.threads()));
-        share_out(helpers, self.bands.len().div_ceil(per_share), &|share| {
-            let (own, mut scratch) =
-                (self.bands.chunks(per_share).nth(share).unwrap_or_default(), Scratch::lend());
+        let columns = self.bands.last().map_or(0, |band| band.first + band.columns);
+        let (target, each) = (Mutex::new(target), columns_per_thread(columns, helpers.threads()));
+        let shares = || self.bands.chunk_by(|a, b| a.first / each == b.first / each);
+        share_out(helpers, shares().count(), &|share| {
+            let (own, mut scratch) = (shares().nth(share).unwrap_or_default(), Scratch::lend());
             let mut part = Arena::of(self.m * self.bands[0].columns * size_of::<T>());
             for band in back_and_forth(own, slot) {
                 let part = &mut cast_slice_mut::<u8, T>(&mut part)[..self.m * band.columns];
@@ -292,6 +294,18 @@ impl Product {
             }
         });
     }
+}
+
+fn columns_per_thread(columns: usize, threads: usize) -> usize {
+    columns.div_ceil(threads).max(BAND_COLUMNS).next_multiple_of(MAX_LANES)
+}
+
+/// No band is wider than the first, and none lies across the columns of two threads.
+fn cut_bands(columns: usize, column_bytes: usize, threads: usize) -> impl Iterator<Item = Range<usize>> {
+    let cut =
+        |all: Range<usize>, width| all.clone().step_by(width).map(move |at| at..all.end.min(at + width));
+    let width = (BAND_BYTES / column_bytes).min(columns / 4).max(1).next_multiple_of(BAND_COLUMNS);
+    cut(0..columns, columns_per_thread(columns, threads)).flat_map(move |own| cut(own, width))
 }
 
 /// Every other step goes through the bands backwards, and so starts with the weights that are still in the cache.

@@ -20,9 +20,11 @@ use self::tile::Tile;
 use crate::analysis::hoist::{Body, Outer, hoist};
 pub use crate::analysis::rows::Split;
 pub use crate::analysis::stage::Stage;
+use crate::analysis::stage::assign;
 use crate::cpu::Target;
+use crate::cpu::kernel::prefers_product;
 use crate::error::Result;
-use crate::ir::{DType, Graph, Node, Op, Program, Read};
+use crate::ir::{DType, Graph, Node, NodeId, Op, Program, Read};
 
 /// A tile's state should stay in the L1 cache, beside its temporaries.
 const TILE_STATE_BYTES: usize = 12 << 10;
@@ -36,7 +38,8 @@ const LEAST_TILE_BYTES: usize = 64;
 const MOST_WAITING_TILES: usize = 4;
 /// Weights of this size do not stay in a core's cache from step to step.
 const UNCACHED_WEIGHT_BYTES: usize = 1 << 20;
-/// A tile with fewer rows than this then spends its time waiting for them.
+/// A tile then spends its time waiting for them, unless it has a row for every so many bytes, or enough for any size.
+const WEIGHT_BYTES_A_ROW_HIDES: usize = 512 << 10;
 const ROWS_TO_HIDE_WEIGHTS: usize = 16;
 const MOST_CACHED_TILINGS: usize = 8;
 
@@ -105,11 +108,11 @@ impl LoopPlan {
         self.body.nodes.iter().map(of_node).fold(0, usize::saturating_add)
     }
 
-    /// The size of the weights that every row multiplies by.
-    fn weight_bytes(&self, split: &Split) -> usize {
+    /// The size of the weights that every row multiplies by, in the nodes that `counts`.
+    fn weight_bytes(&self, split: &Split, counts: impl Fn(NodeId) -> bool) -> usize {
         let nodes = &self.body.nodes;
-        let statements =
-            nodes.iter().zip(&split.axes).flat_map(|(node, axes)| node.statements.iter().zip(axes));
+        let counted = (0..nodes.len()).filter(|&id| counts(id));
+        let statements = counted.flat_map(|id| nodes[id].statements.iter().zip(&split.axes[id]));
         let products = statements.filter(|(statement, _)| matches!(statement.op, Op::Dot { .. }));
         let weights = products.flat_map(|(statement, axis)| {
             let is_weight = |read: &&Read| {
@@ -123,10 +126,17 @@ impl LoopPlan {
         weights.collect::<HashSet<_>>().into_iter().map(|id| nodes[id].bytes()).sum()
     }
 
+    /// A product that is done for a chunk of steps at once has rows enough.
+    fn waits_for_weights(&self, split: &Split, rows: usize) -> bool {
+        let stages = assign(&self.body, prefers_product);
+        let each_step = self.weight_bytes(split, |id| !stages[id].is_batched());
+        rows < ROWS_TO_HIDE_WEIGHTS && each_step >= UNCACHED_WEIGHT_BYTES.max(rows * WEIGHT_BYTES_A_ROW_HIDES)
+    }
+
     fn rows_per_tile(&self, split: &Split, threads: usize) -> usize {
         let (state, widest) = self.row_bytes(split);
         let mut rows = (TILE_STATE_BYTES / state.max(widest).max(1)).max(1);
-        if self.weight_bytes(split) > 0 {
+        if self.weight_bytes(split, |_| true) > 0 {
             rows = rows.max(PRODUCT_ROWS);
         }
         let (shared, repeated) = split.work(&self.body);
@@ -157,9 +167,7 @@ impl LoopPlan {
             let is_large = self.row_bytes(split).0.min(touched / split.count) > LARGE_ROW_BYTES;
             let time = longest_share as f64 / split.count as f64 * if is_large { 1.5 } else { 1.0 };
             // Left whole, the body has its products cut by their outputs, and each thread reads a part of the weights.
-            let starves = rows < ROWS_TO_HIDE_WEIGHTS
-                && self.weight_bytes(split) >= UNCACHED_WEIGHT_BYTES
-                && cost::has_only_large_products(&self.body);
+            let starves = cost::has_only_large_products(&self.body) && self.waits_for_weights(split, rows);
             let time = if starves { f64::INFINITY } else { time };
             (time * 1.15f64.powi(index as i32), index, rows)
         });
