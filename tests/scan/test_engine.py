@@ -206,12 +206,14 @@ def test_only_narrow_rows_lie_across_the_lanes(set_threads, rows, width, is_in_l
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_threads_share_a_wide_product(rows):
+@pytest.mark.parametrize(("threads", "width"), [(2, 700), (2, 513), (3, 700), (5, 641), (16, 700)])
+def test_threads_share_a_wide_product(set_threads, rows, threads, width):
     def step(h, x, w):
         h = (h @ w.transposed).map("tanh") + x
         return {"carries": [h], "sums": [h.transposed @ x]}
 
-    h, xs, w = normal(rows, 700), normal(9, rows, 700), normal(700, 700) / 30
+    set_threads(threads)
+    h, xs, w = normal(rows, width), normal(9, rows, width), normal(width, width) / 30
     program, total = Program(step, [h], [xs], [w]), 0
     program.run()
     for x in xs:
@@ -220,6 +222,25 @@ def test_threads_share_a_wide_product(rows):
     np.testing.assert_allclose(program.finals[0], h, atol=1e-12)
     np.testing.assert_allclose(program.sums[0], total, atol=1e-11)
     assert "threads share" in program.plan.describe()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shapes", [[(6, 1, 40)], [(1, 6, 40), (6, 40, 1)], [(6, 40), (6, 40, 1)], [(240,)]])
+def test_a_sum_may_have_another_shape_than_its_terms(set_threads, threads, shapes):
+    def step(h, x):
+        squares = h * h
+        return {"carries": [h * 0.5 + x], "sums": [squares.reshape(shape) for shape in shapes]}
+
+    set_threads(threads)
+    h, xs = normal(6, 40), normal(600, 6, 40)
+    program, total = Program(step, [h], [xs]), 0
+    program.run()
+    for x in xs:
+        h, total = h * 0.5 + x, total + h * h
+    for got, shape in zip(program.sums, shapes, strict=True):
+        np.testing.assert_allclose(got, total.reshape(shape), rtol=1e-12, strict=True)
+    if shapes == [(6, 1, 40)]:
+        assert "after the loop, once" not in program.plan.describe()
 
 
 @pytest.mark.parametrize("threads", [2, 3])

@@ -5,6 +5,7 @@
 //! `f` is applied once, after it. That covers the backward of everything a step does to its weights.
 
 use super::stage::Stage;
+use crate::ir::access::volume;
 use crate::ir::{Carry, Elementwise, Graph, Node, NodeId, Op, Reduction, Statement};
 
 /// What runs once, before and after the loop.
@@ -93,9 +94,30 @@ enum Summed {
 struct Analysis<'a> {
     graph: &'a Graph,
     varies: Vec<bool>,
+    /// How often each node is read, or is a sum.
+    uses: Vec<usize>,
 }
 
-impl Analysis<'_> {
+impl<'a> Analysis<'a> {
+    fn new(graph: &'a Graph) -> Self {
+        let mut uses = vec![0; graph.nodes.len()];
+        let used = graph.nodes.iter().flat_map(Node::operands).chain(graph.sums.iter().copied());
+        used.for_each(|id| uses[id] += 1);
+        Self { graph, varies: graph.varying(), uses }
+    }
+
+    /// The node that `node` copies with axes of extent 1 added or dropped, if nothing else uses that.
+    fn squeezed_source(&self, node: &Node) -> Option<NodeId> {
+        let [Statement { op: Op::COPY, domain, reads, place }] = &node.statements[..] else { return None };
+        let (read, source) = (&reads[0], &self.graph.nodes[reads[0].node]);
+        let long_axes =
+            |shape: &[usize]| shape.iter().copied().filter(|&extent| extent != 1).collect::<Vec<_>>();
+        let is_same = (&read.access, source.dtype) == (place, node.dtype)
+            && volume(domain) == node.len()
+            && long_axes(&source.shape) == long_axes(&node.shape);
+        (is_same && self.uses[read.node] == 1).then_some(read.node)
+    }
+
     fn is_zero(&self, node: NodeId) -> bool {
         self.graph.nodes[node].literal == Some(0)
     }
@@ -217,6 +239,14 @@ impl Halves {
     }
 
     fn push_afterwards(&mut self, mut node: Node, analysis: &Analysis) -> NodeId {
+        // A weight's gradient often ends so, and a total with the right shape goes straight to the caller.
+        if let Some(sum) = analysis.squeezed_source(&node).and_then(|source| self.sum[source])
+            && let Some(total) = self.outer.totals.iter().position(|&total| total == sum)
+        {
+            self.body.nodes[self.body.totals[total]].shape.clone_from(&node.shape);
+            self.outer.nodes[sum].shape = node.shape;
+            return sum;
+        }
         for statement in &mut node.statements {
             let linear = analysis.linear_operands(statement).expect("it was found linear");
             for (position, read) in statement.reads.iter_mut().enumerate() {
@@ -230,7 +260,7 @@ impl Halves {
 
 pub fn hoist(graph: &Graph) -> (Outer, Body) {
     let count = graph.nodes.len();
-    let analysis = Analysis { graph, varies: graph.varying() };
+    let analysis = Analysis::new(graph);
     let follows_main = graph.follows_main_carries();
     let (needed, summed) = analysis.needs();
     let mut halves = Halves {
