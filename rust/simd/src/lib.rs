@@ -31,14 +31,16 @@ mod pack;
 mod real;
 mod stop;
 mod tile;
+mod write;
 
 pub use aligned::{AlignedVec, CACHE_LINE};
 pub use executor::{Executor, ScopedThreads, for_each};
 pub use fearless_simd::{self, Simd, prelude};
 pub use instruction_set::InstructionSet;
-pub use matmul::{Scratch, Write, matmul, matmul_packed, matmul_packed_from};
+pub use matmul::{Scratch, matmul, matmul_packed, matmul_packed_from};
 pub use matrix::{Matrix, MatrixMut};
 pub use pack::{PANEL_VECTORS, Packed, Panels, copy_matrix, pack, transpose_square, transposed};
 pub use real::{MAX_LANES, Real, Vector, has_32_registers, lanes, load, splat, store, store_selected};
 pub use stop::Stop;
 pub use tile::{accumulate_tile, prefetch};
+pub use write::Write;

@@ -9,9 +9,10 @@ use fearless_simd::prelude::*;
 
 use crate::real::{MAX_LANES, has_32_registers};
 use crate::tile::{accumulate_and_prefetch, dot_tile, prefetch};
+use crate::write::{write_edge, write_vectors};
 use crate::{
-    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, Vector, dispatch, lanes, load, pack,
-    splat, store,
+    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, Write, dispatch, lanes, pack, splat,
+    store,
 };
 
 const TILE_ROWS: usize = 6;
@@ -25,13 +26,6 @@ const BLOCK_DEPTH: usize = 256;
 const BLOCK_BYTES: usize = 128 << 10;
 /// With sixteen registers a tile has no load to spare for a prefetch, so a right operand up to this size gets none.
 const CACHED_BYTES: usize = 256 << 10;
-
-/// What a product does with the earlier contents of its output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Write {
-    Overwrite,
-    Accumulate,
-}
 
 /// Where [`matmul`] packs its right operand. It grows to 128 KiB at most, and then never allocates again.
 pub type Scratch<T> = AlignedVec<T>;
@@ -377,38 +371,4 @@ fn multiply_tiles<T: Real, S: Simd, const M: usize, const N: usize>(
         first += N;
     }
     first
-}
-
-#[inline(always)]
-fn write_vectors<T: Real, S: Simd>(simd: S, vectors: &[Vector<T, S>], row: &mut [T], write: Write) {
-    let lanes = lanes::<T, S>();
-    let row = &mut row[..vectors.len() * lanes];
-    for (index, &sum) in vectors.iter().enumerate() {
-        let to = &mut row[index * lanes..];
-        store::<T, S>(if write == Write::Accumulate { sum + load(simd, to) } else { sum }, to);
-    }
-}
-
-/// Writes the start of a vector to each row of `c`, in a few moves of fixed sizes. A call of `memcpy` would take longer.
-#[inline(never)]
-fn write_edge<T: Real>(vectors: &[[T; MAX_LANES]], mut c: MatrixMut<'_, T>, write: Write) {
-    write_piece::<T, 8>(vectors, &mut c, write);
-    write_piece::<T, 4>(vectors, &mut c, write);
-    write_piece::<T, 2>(vectors, &mut c, write);
-    write_piece::<T, 1>(vectors, &mut c, write);
-}
-
-/// The columns that the bit `W` of the width stands for.
-#[inline(always)]
-fn write_piece<T: Real, const W: usize>(vectors: &[[T; MAX_LANES]], c: &mut MatrixMut<'_, T>, write: Write) {
-    if c.cols & W == 0 {
-        return;
-    }
-    let start = c.cols & (MAX_LANES - 2 * W);
-    for (row, vector) in vectors.iter().enumerate() {
-        let (to, sums) = (&mut c.data[row * c.row_stride + start..][..W], &vector[start..][..W]);
-        let written: [T; W] =
-            std::array::from_fn(|at| if write == Write::Accumulate { to[at] + sums[at] } else { sums[at] });
-        to.copy_from_slice(&written);
-    }
 }
