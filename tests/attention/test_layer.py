@@ -287,6 +287,7 @@ def test_checkpointing_does_not_add_tokens_to_a_cache_twice(use_reentrant):
     (expected,) = torch.autograd.grad(layer(torch.cat([x[:, :9], rest], 1))[:, 9:].square().sum(), rest)
     assert_near(gradient(lambda: copy.copy(cache)), expected, 1e-10)
     assert_near(gradient(lambda: cache.truncate(9) or cache), expected, 1e-10)
+    assert cache.length == 23
     cache.truncate(9)
     with pytest.raises(RuntimeError, match="cache twice"):
         gradient(lambda: cache)

@@ -266,8 +266,9 @@ def test_autocast_may_change_the_dtype_of_a_state(backend, ends, lengths):
     if ends:
         loop.end(loop.layer("done", lambda h: h[:, 0] > 2, state), include_eos=True)
     with torch.autocast("cpu"):
-        out, h = loop({"x": xs}, stack=["h"], lengths=lengths, backend=backend), initial
+        out, h = loop({"x": xs}, stack=["h"], last=["h"], lengths=lengths, backend=backend), initial
         expected = torch.stack([h := cell(x, h) for x in xs])
+    assert out.last["h"].dtype == h.dtype
     expected = expected * (torch.arange(9)[:, None] < torch.tensor(lengths or [9] * 3))[..., None]
     assert_close(out.stacked["h"], expected, rtol=0.02, atol=0.02)
     found, wanted = (torch.autograd.grad(each.sum(), cell.weight_hh) for each in (out.stacked["h"], expected))

@@ -425,13 +425,14 @@ def test_a_step_with_state_breaks_the_graph_and_stays_right():
 
 @pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 @pytest.mark.parametrize("way", ["function", "module", "compiled"])
-def test_a_parametrization_is_drawn_once_while_it_is_cached(way):
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_parametrization_is_drawn_once_while_it_is_cached(way, length):
     layer = Scan(Cell().eval(), backend="native")
     parametrize.register_parametrization(layer.step.layer, "weight", nn.Dropout(0.5))
     layer.step.layer.train()
     torch.compiler.reset()
     runs = {"function": partial(native, layer.step), "compiled": torch.compile(layer, backend="eager")}
-    init, xs, weights = leaf(2, 3), leaf(9, 2, 3), list(layer.parameters())
+    init, xs, weights = leaf(2, 3), leaf(length, 2, 3), list(layer.parameters())
     for setting in [nullcontext, parametrize.cached] * 2:
         found = []
         for run in runs.get(way, layer), partial(python_loop, layer.step):

@@ -152,7 +152,8 @@ def _has_rows(stack: Tensor | None) -> bool:
 
 
 def _select(rows: Tensor, chosen: Values, otherwise: Values) -> Any:
-    return map_tensors(functools.partial(by_row, rows), chosen, otherwise)
+    """In the dtypes of `chosen`, which autocast may have changed."""
+    return map_tensors(lambda new, old: by_row(rows, new, old.to(new.dtype)), chosen, otherwise)
 
 
 def _source(running: Tensor, x: Tensor, idle: Tensor) -> Tensor:

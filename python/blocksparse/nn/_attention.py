@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._attention import PatternWith, arguments, attention
 from .._backend import check_backend
 from .._patterns import BlockPattern2d, TopKBlocks
-from ._cache import AttentionCache
+from ._cache import AttentionCache, backward_pass
 from ._checks import check_input
 from ._reach import Patterns, Reach
 from ._rotary import rotated
@@ -163,14 +163,16 @@ class BlockSparseAttention(nn.Module):
             means = cache._means
         pattern = PatternWith(self.pattern, slots.held() if slots.has_dropped() else (), starts, means)
         per_key = {name: slots.view(name)[:, 0, :, 0] for name in slots.stores if name not in ("k", "v")}
-        result = self._joined(attend(slots.view("k"), slots.view("v"), pattern, bias=bias, **per_key))
+        heads = attend(slots.view("k"), slots.view("v"), pattern, bias=bias, **per_key)
+        # The cache changes last, but not in a checkpoint's rerun, which torch may end inside the projection.
+        result = self._joined(heads) if backward_pass() is None else None
         cache._owner, cache._slots, cache._offset, cache._documents = id(self), slots, start, documents
         if cache._reach is not None:
             # What stays is worked out in Rust, which a compiler cannot trace.
             (torch.compiler.disable(cache._evict) if torch.compiler.is_compiling() else cache._evict)(
                 x.shape[1]
             )
-        return result
+        return self._joined(heads) if result is None else result
 
     def _joined(self, heads: Tensor) -> Tensor:
         result: Tensor = self.out_proj(heads.transpose(1, 2).flatten(2))

@@ -18,7 +18,7 @@ _REVOCABLE = 16
 Documents = list[dict[int, Span]]
 
 
-def _backward_pass() -> int | None:
+def backward_pass() -> int | None:
     """The number of the one that is running."""
     number = -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
     return None if number == -1 else number
@@ -37,7 +37,7 @@ class AttentionCache:
         # Only where tiles count from a document's first token, and that token may be evicted.
         self._documents: Documents = []
         # The backward pass in which it was made, copied or truncated, if any.
-        self._set_in = _backward_pass()
+        self._set_in = backward_pass()
 
     @property
     def length(self) -> int:
@@ -61,7 +61,7 @@ class AttentionCache:
             )
         self._slots = self._slots.truncated(length)
         self._means.truncate(length)
-        self._set_in = _backward_pass()
+        self._set_in = backward_pass()
         self._documents = [
             {name: (start, min(stop, length)) for name, (start, stop) in row.items() if start < length}
             for row in (self._documents if length else [])
@@ -110,10 +110,11 @@ class AttentionCache:
 
     def _extended(self, new: dict[str, Tensor]) -> Slots:
         """The slots with `new` after the tokens held. The cache itself does not change."""
-        if _backward_pass() not in (None, self._set_in):
+        if backward_pass() not in (None, self._set_in):
             raise RuntimeError(
                 "the layer runs again in the backward pass, as under activation checkpointing, and would add its "
-                "tokens to the cache twice; make or copy the cache inside the checkpointed function"
+                "tokens to the cache twice; make the cache inside the checkpointed function, or copy one there that "
+                "stays as it is until the backward"
             )
         if not self.length:
             return self._slots.extended(new)

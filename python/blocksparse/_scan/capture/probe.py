@@ -225,7 +225,8 @@ class Probe:
                 or earlier.carries_need_grad() != later.carries_need_grad()
                 or memory_orders(earlier.starts()) != memory_orders(later.starts())
             )
-            if is_rehearsal and (may_be_set_up or earlier.recorder.follows_layouts):
+            may_fill_cache = start == 0 and private.caches_parametrizations()
+            if is_rehearsal and (may_be_set_up or may_fill_cache or earlier.recorder.follows_layouts):
                 return None
             if is_rehearsal or not may_settle or start + 2 == _MOST_RECORDED_STEPS:
                 raise Declined(f"the first steps {difference}")
