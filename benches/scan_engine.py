@@ -1,4 +1,4 @@
-"""scan's engine against hand-written kernels: `python benches/scan_engine.py [lstm] [biquad]`, or all of them."""
+"""scan's engine against hand-written kernels: `python benches/scan_engine.py [lstm] [sizes] [biquad]`, or all."""
 
 import sys
 
@@ -11,6 +11,7 @@ from harness import check_agreement, race, report
 
 # Rows, inputs, hidden units and steps, and the targets forward and in training.
 LSTMS = {(16, 64, 128, 512): (1.2, 3.5), (64, 512, 512, 128): (1, 1.5), (1, 256, 512, 500): (1, 1)}
+OTHER_SIZES = [(32, 32, 32, 512), (32, 50, 50, 256), (16, 200, 200, 100), (20, 650, 650, 35)]
 
 
 def against_fused_lstm(rows, inputs, hidden, length, targets):
@@ -42,8 +43,13 @@ def against_fused_lstm(rows, inputs, hidden, length, targets):
 
 
 def lstm():
-    for sizes, targets in LSTMS.items():
-        against_fused_lstm(*sizes, targets)
+    for each, targets in LSTMS.items():
+        against_fused_lstm(*each, targets)
+
+
+def sizes():
+    for each in OTHER_SIZES:
+        against_fused_lstm(*each, (None, None))
 
 
 def biquad():
@@ -65,7 +71,7 @@ def biquad():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (lstm, biquad)}
+    parts = {part.__name__: part for part in (lstm, sizes, biquad)}
     for chosen in sys.argv[1:] or parts:
         torch.manual_seed(0)
         parts[chosen]()
