@@ -4,11 +4,10 @@
 //! line. Transposed, it runs along the targets, so the rows are scaled and added.
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Matrix, Panels, Real, accumulate_tile, lanes, load, splat, store};
+use blocksparse_simd::{Matrix, Panels, Real, accumulate_tile, lanes, load, pieces, splat, store};
 
 use crate::layout::Entry;
 use crate::product::{Part, Product};
-use crate::work::pieces;
 
 /// Rows are taken two at a time, against this many targets or vectors of targets.
 const GROUP: usize = 4;

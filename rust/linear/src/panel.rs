@@ -6,11 +6,11 @@
 //! divide the usual block sizes, but needs all sixteen registers, and the compiler then spills a sum.
 
 use blocksparse_simd::prelude::*;
-use blocksparse_simd::{Matrix, MatrixMut, Real, copy_matrix, lanes, load, splat, store};
+use blocksparse_simd::{Matrix, MatrixMut, Real, copy_matrix, lanes, load, pieces, splat, store};
 
 use crate::layout::{Side, Term};
 use crate::product::{Part, Product};
-use crate::work::{Scratch, pieces};
+use crate::work::Scratch;
 
 /// A line's terms are taken this many at a time, so that their weights and their part of a panel stay in L1
 /// while each group of targets passes over them.

@@ -4,11 +4,11 @@
 use std::ops::Range;
 
 use blocksparse_simd::{
-    Executor, InstructionSet, Matrix, Real, ScopedThreads, Simd, dispatch, for_each, lanes,
+    Executor, InstructionSet, Matrix, Real, ScopedThreads, Simd, dispatch, for_each, lanes, pieces,
 };
 
 use crate::layout::Side;
-use crate::work::{Scratch, pieces, useful_threads};
+use crate::work::{Scratch, useful_threads};
 use crate::{few_rows, panel};
 
 /// Threads draw about this many parts each, so that one that falls behind delays the others little.

@@ -15,11 +15,11 @@ use blocksparse_simd::memory::{self, Grow};
 use blocksparse_simd::prelude::*;
 use blocksparse_simd::{
     Executor, InstructionSet, Matrix, MatrixMut, Real, Vector, copy_matrix, dispatch, for_each, lanes, load,
-    splat, store,
+    pieces, splat, store,
 };
 
 use crate::layout::Layout;
-use crate::work::{Scratch, pieces, useful_threads};
+use crate::work::{Scratch, useful_threads};
 
 /// Rows in a stretch: three strips and the outputs of a 32-wide line then fit L1.
 const STRETCH: usize = 128;

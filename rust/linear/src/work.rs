@@ -1,7 +1,6 @@
 //! Cutting work into parts, and the memory that a thread does its part in.
 
 use std::cell::Cell;
-use std::ops::Range;
 
 use blocksparse_simd::{AlignedVec, Executor, Real};
 
@@ -21,13 +20,6 @@ thread_local! {
 /// How many threads to use for `rows` rows, each of which meets `per_row` numbers.
 pub(crate) fn useful_threads(executor: &dyn Executor, rows: usize, per_row: usize) -> usize {
     ((rows + FETCH_ROWS).saturating_mul(per_row) / LEAST_WORK).clamp(1, executor.threads())
-}
-
-/// `range` in pieces of `size`, of which the last may be short.
-#[inline(always)]
-pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let piece = move |start: usize| (start < range.end).then(|| start..range.end.min(start + size));
-    std::iter::successors(piece(range.start), move |last| piece(last.end))
 }
 
 /// The calling thread's scratch memory.

@@ -3,16 +3,14 @@
 //! The left operand is read where it lies, a few rows at a time, and stays in L1 while the panels of the right
 //! operand stream past it.
 
-use std::ops::Range;
-
 use fearless_simd::prelude::*;
 
 use crate::real::{MAX_LANES, has_32_registers};
 use crate::tile::{accumulate_and_prefetch, dot_tile, prefetch};
 use crate::write::{write_edge, write_vectors};
 use crate::{
-    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, Write, dispatch, lanes, pack, splat,
-    store,
+    AlignedVec, Matrix, MatrixMut, PANEL_VECTORS, Packed, Panels, Real, Write, dispatch, lanes, pack, pieces,
+    splat, store,
 };
 
 const TILE_ROWS: usize = 6;
@@ -94,12 +92,6 @@ pub(crate) fn multiply<T: Real>(Product { a, b, mut c, write }: Product<'_, T>) 
     }
 }
 
-#[inline(always)]
-fn chunks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let chunk = move |start: usize| (start < len).then(|| start..len.min(start + size));
-    std::iter::successors(chunk(0), move |last| chunk(last.end))
-}
-
 /// The columns in a block of the right operand: a whole number of the widest tiles.
 #[inline(always)]
 fn block_cols<T>(depth: usize) -> usize {
@@ -118,9 +110,9 @@ fn multiply_packed<T: Real, S: Simd>(
     assert!(first_col.is_multiple_of(lanes));
     let prefetches = most_sums::<T, S>() > 12 || size_of_val(b.data) > CACHED_BYTES;
     let b = b.slice_vectors(first_col / lanes..b.vectors);
-    for cols in chunks(c.cols, block_cols::<T>(a.cols)) {
+    for cols in pieces(0..c.cols, block_cols::<T>(a.cols)) {
         let b = b.slice_vectors(cols.start / lanes..cols.end.div_ceil(lanes));
-        for depth in chunks(a.cols, BLOCK_DEPTH) {
+        for depth in pieces(0..a.cols, BLOCK_DEPTH) {
             let write = if depth.start == 0 { write } else { Write::Accumulate };
             let next = match depth.end < a.cols {
                 true => depth.len() * b.row_stride,
@@ -165,7 +157,7 @@ fn multiply_strided<'a, T: Real, S: Simd>(
     while start < c.cols {
         let limit = if start < in_place_cols { in_place_cols } else { c.cols };
         let cols = start..limit.min(start + block_cols::<T>(a.cols));
-        for depth in chunks(a.cols, BLOCK_DEPTH) {
+        for depth in pieces(0..a.cols, BLOCK_DEPTH) {
             let block = b.slice_rows(depth.clone()).slice_cols(cols.clone());
             let panels = if start < in_place_cols {
                 Panels::in_place(simd, block)
@@ -288,7 +280,7 @@ fn multiply_copies<T: Real, S: Simd>(
     next: Option<usize>,
 ) {
     let mut columns = [[T::ZERO; COPIED_ROWS]; BLOCK_DEPTH];
-    for rows in chunks(a.rows, COPIED_ROWS) {
+    for rows in pieces(0..a.rows, COPIED_ROWS) {
         let start = rows.start.min(a.rows - COPIED_ROWS);
         for (col, column) in columns[..a.cols].iter_mut().enumerate() {
             column.copy_from_slice(&a.data[start + col * a.col_stride..][..COPIED_ROWS]);

@@ -6,7 +6,7 @@
 
 use super::stage::Stage;
 use crate::ir::access::volume;
-use crate::ir::{Carry, Elementwise, Graph, Node, NodeId, Op, Reduction, Statement};
+use crate::ir::{Carry, Elementwise, Graph, Node, NodeId, Op, Reduction, Statement, uses};
 
 /// What runs once, before and after the loop.
 #[derive(Default)]
@@ -98,14 +98,7 @@ struct Analysis<'a> {
     uses: Vec<usize>,
 }
 
-impl<'a> Analysis<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let mut uses = vec![0; graph.nodes.len()];
-        let used = graph.nodes.iter().flat_map(Node::operands).chain(graph.sums.iter().copied());
-        used.for_each(|id| uses[id] += 1);
-        Self { graph, varies: graph.varying(), uses }
-    }
-
+impl Analysis<'_> {
     /// The node that `node` copies with axes of extent 1 added or dropped, if nothing else uses that.
     fn squeezed_source(&self, node: &Node) -> Option<NodeId> {
         let [Statement { op: Op::COPY, domain, reads, place }] = &node.statements[..] else { return None };
@@ -260,7 +253,7 @@ impl Halves {
 
 pub fn hoist(graph: &Graph) -> (Outer, Body) {
     let count = graph.nodes.len();
-    let analysis = Analysis::new(graph);
+    let analysis = Analysis { graph, varies: graph.varying(), uses: uses(&graph.nodes, &graph.sums) };
     let follows_main = graph.follows_main_carries();
     let (needed, summed) = analysis.needs();
     let mut halves = Halves {

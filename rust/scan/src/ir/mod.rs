@@ -234,3 +234,10 @@ impl Program {
         Ok(Self(graph))
     }
 }
+
+/// How often each node is read by another, or is among `outputs`.
+pub fn uses(nodes: &[Node], outputs: &[NodeId]) -> Vec<usize> {
+    let mut counts = vec![0; nodes.len()];
+    nodes.iter().flat_map(Node::operands).chain(outputs.iter().copied()).for_each(|id| counts[id] += 1);
+    counts
+}

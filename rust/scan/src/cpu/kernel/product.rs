@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use blocksparse_simd::{
-    Executor, MAX_LANES, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed,
+    Executor, MAX_LANES, Matrix, MatrixMut, Packed, Real, Write, for_each, matmul, matmul_packed, pieces,
 };
 use bytemuck::{cast_slice, cast_slice_mut};
 use smallvec::smallvec;
@@ -302,10 +302,8 @@ fn columns_per_thread(columns: usize, threads: usize) -> usize {
 
 /// No band is wider than the first, and none lies across the columns of two threads.
 fn cut_bands(columns: usize, column_bytes: usize, threads: usize) -> impl Iterator<Item = Range<usize>> {
-    let cut =
-        |all: Range<usize>, width| all.clone().step_by(width).map(move |at| at..all.end.min(at + width));
     let width = (BAND_BYTES / column_bytes).min(columns / 4).max(1).next_multiple_of(BAND_COLUMNS);
-    cut(0..columns, columns_per_thread(columns, threads)).flat_map(move |own| cut(own, width))
+    pieces(0..columns, columns_per_thread(columns, threads)).flat_map(move |own| pieces(own, width))
 }
 
 /// Every other step goes through the bands backwards, and so starts with the weights that are still in the cache.

@@ -6,7 +6,7 @@
 
 use crate::analysis::hoist::{Body, Outer};
 use crate::ir::access::Access;
-use crate::ir::{Node, NodeId, Op, Statement};
+use crate::ir::{NodeId, Op, Statement, uses};
 
 /// With fewer numbers to an index, a look-up along the last axis is as quick as along the first.
 const LEAST_COLUMN: usize = 16;
@@ -31,13 +31,7 @@ pub struct Directs {
 impl Directs {
     /// It turns the nodes that are better so.
     pub fn find(outer: &mut Outer, body: &mut Body) -> Self {
-        let mut uses = vec![0; outer.nodes.len()];
-        outer
-            .nodes
-            .iter()
-            .flat_map(Node::operands)
-            .chain(outer.sums.iter().copied())
-            .for_each(|id| uses[id] += 1);
+        let uses = uses(&outer.nodes, &outer.sums);
         let mut is_table: Vec<bool> = uses.iter().map(|&count| count == 0).collect();
         for statement in body.nodes.iter().flat_map(|node| &node.statements) {
             for (position, read) in statement.reads.iter().enumerate() {

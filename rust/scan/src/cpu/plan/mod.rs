@@ -130,7 +130,7 @@ impl LoopPlan {
     fn waits_for_weights(&self, split: &Split, rows: usize) -> bool {
         let stages = assign(&self.body, prefers_product);
         let each_step = self.weight_bytes(split, |id| !stages[id].is_batched());
-        rows < ROWS_TO_HIDE_WEIGHTS && each_step >= UNCACHED_WEIGHT_BYTES.max(rows * WEIGHT_BYTES_A_ROW_HIDES)
+        each_step >= UNCACHED_WEIGHT_BYTES.max(rows * WEIGHT_BYTES_A_ROW_HIDES)
     }
 
     fn rows_per_tile(&self, split: &Split, threads: usize) -> usize {
@@ -167,7 +167,9 @@ impl LoopPlan {
             let is_large = self.row_bytes(split).0.min(touched / split.count) > LARGE_ROW_BYTES;
             let time = longest_share as f64 / split.count as f64 * if is_large { 1.5 } else { 1.0 };
             // Left whole, the body has its products cut by their outputs, and each thread reads a part of the weights.
-            let starves = cost::has_only_large_products(&self.body) && self.waits_for_weights(split, rows);
+            let starves = rows < ROWS_TO_HIDE_WEIGHTS
+                && cost::has_only_large_products(&self.body)
+                && self.waits_for_weights(split, rows);
             let time = if starves { f64::INFINITY } else { time };
             (time * 1.15f64.powi(index as i32), index, rows)
         });
